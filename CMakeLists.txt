@@ -27,31 +27,31 @@ include(cmake/Ucx.cmake)
 find_package(Threads REQUIRED)
 
 add_library(tokenferry STATIC
-  src/core/arena.cpp
-  src/core/bootstrap.cpp
-  src/core/checks.cpp
-  src/core/combine.cpp
-  src/core/dispatch.cpp
-  src/core/engine.cpp
-  src/core/failures.cpp
-  src/core/gathers.cpp
-  src/core/group.cpp
-  src/core/host_table.cpp
-  src/core/meeting.cpp
-  src/core/nodes.cpp
-  src/core/operands.cpp
-  src/core/peers.cpp
-  src/core/pipeline.cpp
-  src/core/plan.cpp
-  src/core/settings.cpp
-  src/core/socket.cpp
-  src/core/tables.cpp
-  src/core/tensor.cpp
-  src/cpu/backend.cpp
-  src/cpu/machine.cpp
-  src/cpu/net_calls.cpp
-  src/cpu/rows.cpp
-  src/multihot/multihot.cpp
+  src/runtime/arena.cpp
+  src/runtime/bootstrap.cpp
+  src/base/checks.cpp
+  src/ops/combine.cpp
+  src/ops/dispatch.cpp
+  src/runtime/engine.cpp
+  src/runtime/failures.cpp
+  src/extras/all_gather.cpp
+  src/runtime/group.cpp
+  src/extras/host_table.cpp
+  src/runtime/meeting.cpp
+  src/base/nodes.cpp
+  src/ops/operands.cpp
+  src/runtime/peers.cpp
+  src/extras/pipeline.cpp
+  src/ops/plan.cpp
+  src/runtime/settings.cpp
+  src/base/socket.cpp
+  src/extras/engram.cpp
+  src/base/tensor.cpp
+  src/backend/cpu/backend.cpp
+  src/backend/cpu/machine.cpp
+  src/backend/cpu/net_calls.cpp
+  src/backend/cpu/rows.cpp
+  src/extras/multihot.cpp
   src/net/network.cpp
   src/net/proxy.cpp
   src/net/row_service.cpp)
@@ -62,30 +62,30 @@ target_include_directories(tokenferry
   PRIVATE src)
 target_link_libraries(tokenferry PRIVATE Threads::Threads)
 # Sums must round exactly where the source says. Without traps, the selects in conversions vectorise.
-set_source_files_properties(src/cpu/rows.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math")
+set_source_files_properties(src/backend/cpu/rows.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math")
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # Generic tuning clears and copies short blocks with string instructions, which are slow to start.
-  set_property(SOURCE src/cpu/rows.cpp APPEND PROPERTY COMPILE_OPTIONS -mtune=skylake)
+  set_property(SOURCE src/backend/cpu/rows.cpp APPEND PROPERTY COMPILE_OPTIONS -mtune=skylake)
 endif()
 
 if(TOKENFERRY_WITH_CUDA)
   target_sources(tokenferry PRIVATE
-    src/cuda/aside.cu
-    src/cuda/backend.cpp
-    src/cuda/combine.cu
-    src/cuda/dispatch.cu
-    src/cuda/driver.cpp
-    src/cuda/memory.cpp
-    src/cuda/net_combine.cu
-    src/cuda/net_dispatch.cu
-    src/cuda/plan.cu
-    src/multihot/multihot.cu)
+    src/backend/cuda/extras.cu
+    src/backend/cuda/backend.cpp
+    src/backend/cuda/combine.cu
+    src/backend/cuda/dispatch.cu
+    src/backend/cuda/driver.cpp
+    src/backend/cuda/memory.cpp
+    src/backend/cuda/net_combine.cu
+    src/backend/cuda/net_dispatch.cu
+    src/backend/cuda/plan.cu
+    src/extras/multihot.cu)
   target_compile_definitions(tokenferry PRIVATE TOKENFERRY_WITH_CUDA)
   target_compile_options(tokenferry PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo;--expt-relaxed-constexpr>")
   target_link_libraries(tokenferry PRIVATE CUDA::cudart_static)
 else()
-  target_sources(tokenferry PRIVATE src/cuda/absent.cpp)
+  target_sources(tokenferry PRIVATE src/backend/cuda/absent.cpp)
 endif()
 
 if(TOKENFERRY_UCX AND TOKENFERRY_UCX_INCLUDE_DIR)

@@ -13,10 +13,10 @@ from collections.abc import Callable
 import torch
 
 import tokenferry
-from tokenferry._bench.job import choose_device
-from tokenferry._bench.ranks import Ranks, run_on_ranks
-from tokenferry._bench.run import device_name
-from tokenferry._bench.timing import EagerTimer, GraphTimer, Step
+from tokenferry._tools.bench.job import choose_device
+from tokenferry._tools.bench.ranks import Ranks, run_on_ranks
+from tokenferry._tools.bench.run import device_name
+from tokenferry._tools.bench.timing import EagerTimer, GraphTimer, Step
 
 Tensor = torch.Tensor
 Conversion = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]

@@ -23,14 +23,14 @@ from functools import partial
 from typing import Any
 
 from tokenferry import Error, InvalidArgument
-from tokenferry._bench.baseline import BaselinePath, transport_name
-from tokenferry._bench.job import Job, choose_device, choose_ranks, make_job
-from tokenferry._bench.paths import EnginePath
-from tokenferry._bench.ranks import PhaseFailed, Ranks, run_on_ranks, run_under_torchrun, torchrun_ranks
-from tokenferry._bench.reference import Reference
-from tokenferry._bench.run import device_name
-from tokenferry._bench.session import Measurement, Session
-from tokenferry._bench.workload import LAYOUTS, Case
+from tokenferry._tools.bench.baseline import BaselinePath, transport_name
+from tokenferry._tools.bench.job import Job, choose_device, choose_ranks, make_job
+from tokenferry._tools.bench.paths import EnginePath
+from tokenferry._tools.bench.ranks import PhaseFailed, Ranks, run_on_ranks, run_under_torchrun, torchrun_ranks
+from tokenferry._tools.bench.reference import Reference
+from tokenferry._tools.bench.run import device_name
+from tokenferry._tools.bench.session import Measurement, Session
+from tokenferry._tools.bench.workload import LAYOUTS, Case
 
 Report = dict[str, Any]
 

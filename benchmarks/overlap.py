@@ -21,13 +21,13 @@ from functools import partial
 import torch
 
 from tokenferry import InvalidArgument
-from tokenferry._bench.job import Job, choose_device, choose_ranks, make_job
-from tokenferry._bench.paths import EnginePath
-from tokenferry._bench.ranks import Ranks, prepare_cuda, run_on_ranks
-from tokenferry._bench.reference import Reference, poison
-from tokenferry._bench.run import device_name
-from tokenferry._bench.timing import EagerTimer, GraphTimer, calls_per_graph
-from tokenferry._bench.workload import LAYOUTS, Case
+from tokenferry._tools.bench.job import Job, choose_device, choose_ranks, make_job
+from tokenferry._tools.bench.paths import EnginePath
+from tokenferry._tools.bench.ranks import Ranks, prepare_cuda, run_on_ranks
+from tokenferry._tools.bench.reference import Reference, poison
+from tokenferry._tools.bench.run import device_name
+from tokenferry._tools.bench.timing import EagerTimer, GraphTimer, calls_per_graph
+from tokenferry._tools.bench.workload import LAYOUTS, Case
 from tokenferry.cli import _count
 
 GEMMS_PER_BATCH = 10

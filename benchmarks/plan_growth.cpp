@@ -10,10 +10,10 @@
 #include <random>
 #include <vector>
 
-#include "cpu/machine.hpp"
+#include "backend/cpu/machine.hpp"
+#include "kernels/plan/plan.hpp"
 #include "net/network.hpp"
-#include "protocol/net/lanes.hpp"
-#include "protocol/plan.hpp"
+#include "wire/channels.hpp"
 
 namespace {
 

@@ -25,16 +25,16 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tokenferry import InvalidArgument
-from tokenferry._bench.deep_ep_paths import APIS
-from tokenferry._bench.job import Job, choose_device, choose_ranks, make_job
-from tokenferry._bench.paths import Settings
-from tokenferry._bench.ranks import PhaseFailed, Ranks, prepare_cuda, run_on_ranks
-from tokenferry._bench.reference import Reference
-from tokenferry._bench.run import ceiling_share, device_name
-from tokenferry._bench.session import Measurement, Session
-from tokenferry._bench.text import fell_back
-from tokenferry._bench.timing import copy_ceiling_gbps
-from tokenferry._bench.workload import Case, Workload
+from tokenferry._tools.bench.deep_ep_paths import APIS
+from tokenferry._tools.bench.job import Job, choose_device, choose_ranks, make_job
+from tokenferry._tools.bench.paths import Settings
+from tokenferry._tools.bench.ranks import PhaseFailed, Ranks, prepare_cuda, run_on_ranks
+from tokenferry._tools.bench.reference import Reference
+from tokenferry._tools.bench.run import ceiling_share, device_name
+from tokenferry._tools.bench.session import Measurement, Session
+from tokenferry._tools.bench.text import fell_back
+from tokenferry._tools.bench.timing import copy_ceiling_gbps
+from tokenferry._tools.bench.workload import Case, Workload
 
 JOB_KEYS = ("api", "tokens", "hidden", "experts", "top_k", "routing", "layer")
 ENGINE_KEYS = ("staging_bytes", "arena_bytes", "mailbox_bytes")

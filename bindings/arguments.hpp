@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "core/checks.hpp"
+#include "base/checks.hpp"
 #include "tensors.hpp"
 
 namespace tokenferry::bindings {

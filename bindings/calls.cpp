@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "core/engine.hpp"
 #include "module.hpp"
+#include "runtime/engine.hpp"
 
 namespace nb = nanobind;
 

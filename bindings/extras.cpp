@@ -2,9 +2,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "arguments.hpp"
-#include "core/gathers.hpp"
-#include "core/pipeline.hpp"
-#include "core/tables.hpp"
+#include "extras/all_gather.hpp"
+#include "extras/engram.hpp"
+#include "extras/pipeline.hpp"
 #include "module.hpp"
 
 namespace nb = nanobind;

@@ -4,8 +4,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "arguments.hpp"
-#include "core/operands.hpp"
 #include "module.hpp"
+#include "ops/operands.hpp"
 
 namespace nb = nanobind;
 

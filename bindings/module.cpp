@@ -5,8 +5,8 @@
 #include <array>
 
 #include "arguments.hpp"
-#include "core/arena.hpp"
-#include "core/nodes.hpp"
+#include "base/nodes.hpp"
+#include "runtime/arena.hpp"
 
 namespace nb = nanobind;
 

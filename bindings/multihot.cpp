@@ -1,4 +1,4 @@
-#include "multihot/multihot.hpp"
+#include "extras/multihot.hpp"
 
 #include <nanobind/nanobind.h>
 

@@ -2,8 +2,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/plan_state.hpp"
 #include "module.hpp"
+#include "ops/plan_state.hpp"
 #include "tensors.hpp"
 
 namespace nb = nanobind;

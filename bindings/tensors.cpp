@@ -6,7 +6,7 @@
 #include <array>
 #include <memory>
 
-#include "core/checks.hpp"
+#include "base/checks.hpp"
 
 namespace nb = nanobind;
 

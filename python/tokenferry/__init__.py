@@ -3,12 +3,12 @@
 from . import nn
 from ._errors import Error, InvalidArgument, Mismatch, OutOfMemory, PeerError, PeerLost, Timeout
 from ._group import Group
-from ._launch import launch
 from ._multihot import indices_to_multihot
 from ._plan import Plan, Routing
 from ._ranks import ThreadRank
 from ._results import Combined, Dispatched
 from ._streams import Event
+from ._tools.launch import launch
 
 __version__ = "0.1.0"
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from . import _autograd
+from ._compile import autograd
+from ._compile.member import Member
+from ._compile.ops import needs_gradient
 from ._engine import Cast, Combined, Dispatched, Engine, Order
-from ._member import Member
-from ._ops import needs_gradient
 from ._plan import Plan, Routing
 from ._streams import Event
 
@@ -120,9 +120,9 @@ class Group:
         member = self._member
         if not is_dynamo_compiling():
             return member.adopt(self._engine.plan(routing), member.shape_of(routing))
-        if _autograd.has_fixed_size(member, routing):
-            return _autograd.plan(member, routing)
-        return _autograd.leave_graph(self.plan, routing)
+        if autograd.has_fixed_size(member, routing):
+            return autograd.plan(member, routing)
+        return autograd.leave_graph(self.plan, routing)
 
     def dispatch(
         self,
@@ -231,7 +231,7 @@ class Group:
             sms, asynchronous, after: As in `dispatch`.
         """
         compiled = is_dynamo_compiling()
-        link = None if compiled else _autograd.take_link(self._member, x, plan)
+        link = None if compiled else autograd.take_link(self._member, x, plan)
         if compiled or needs_gradient(x, weights, bias, values, link):
             options: dict[str, Any] = {
                 "weights": weights,
@@ -273,16 +273,16 @@ class Group:
         """Make a call that is compiled or needs a gradient. Operations lack the last four options."""
         member = self._member
         plain = out is None and after is None and not split and not asynchronous
-        if is_dynamo_compiling() and not (plain and _autograd.has_fixed_size(member, plan)):
+        if is_dynamo_compiling() and not (plain and autograd.has_fixed_size(member, plan)):
             method = getattr(self, name)
-            return _autograd.leave_graph(
+            return autograd.leave_graph(
                 method, x, plan, **options, out=out, split=split, asynchronous=asynchronous, after=after
             )
-        with _autograd.checks(member):
-            _autograd.refuse(name, out=out, split=split, asynchronous=asynchronous)
+        with autograd.checks(member):
+            autograd.refuse(name, out=out, split=split, asynchronous=asynchronous)
             if after is not None:
                 after.wait()
-            return getattr(_autograd, name)(member, x, plan, **options)
+            return getattr(autograd, name)(member, x, plan, **options)
 
     def barrier(self) -> None:
         """Make the current stream wait until every rank's has reached its barrier."""

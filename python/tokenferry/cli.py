@@ -11,16 +11,16 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from . import __version__
-from ._bench.deep_ep_paths import APIS
-from ._bench.extras import API as EXTRAS
-from ._bench.extras import ExtrasJob, format_extras, make_extras_job, run_extras
-from ._bench.job import Job, choose_device, choose_ranks, make_job
-from ._bench.plot import check_plot_file, save_plot
-from ._bench.ranks import Ranks, prepare_cuda, run_on_ranks, run_under_torchrun, torchrun_ranks
-from ._bench.run import Report, run_benchmark
-from ._bench.text import format_report
-from ._doctor import run_doctor
 from ._errors import Error, InvalidArgument
+from ._tools.bench.deep_ep_paths import APIS
+from ._tools.bench.extras import API as EXTRAS
+from ._tools.bench.extras import ExtrasJob, format_extras, make_extras_job, run_extras
+from ._tools.bench.job import Job, choose_device, choose_ranks, make_job
+from ._tools.bench.plot import check_plot_file, save_plot
+from ._tools.bench.ranks import Ranks, prepare_cuda, run_on_ranks, run_under_torchrun, torchrun_ranks
+from ._tools.bench.run import Report, run_benchmark
+from ._tools.bench.text import format_report
+from ._tools.doctor import run_doctor
 
 __all__ = ["main"]
 

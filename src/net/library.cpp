@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "core/checks.hpp"
-#include "core/settings.hpp"
+#include "base/checks.hpp"
+#include "runtime/settings.hpp"
 
 namespace tokenferry::net {
 namespace {

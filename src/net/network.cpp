@@ -6,8 +6,8 @@
 #include <bit>
 #include <cstring>
 
-#include "core/checks.hpp"
-#include "cpu/machine.hpp"
+#include "backend/cpu/machine.hpp"
+#include "base/checks.hpp"
 
 namespace tokenferry::net {
 namespace {

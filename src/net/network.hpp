@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
-#include "core/bootstrap.hpp"
 #include "net/proxy.hpp"
+#include "runtime/bootstrap.hpp"
 
 namespace tokenferry::net {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "protocol/waiting.hpp"
+#include "kernels/sync/waiting.hpp"
 
 namespace tokenferry::net {
 namespace {

@@ -9,10 +9,10 @@
 #include <map>
 #include <vector>
 
-#include "core/socket.hpp"
-#include "net/annex.hpp"
+#include "base/socket.hpp"
+#include "net/service.hpp"
 #include "net/transport.hpp"
-#include "protocol/net/fabric.hpp"
+#include "wire/net_context.hpp"
 
 namespace tokenferry::net {
 

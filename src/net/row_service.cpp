@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "protocol/fetch.hpp"
+#include "kernels/extras/fetch.hpp"
 
 namespace tokenferry::net {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "net/annex.hpp"
+#include "net/service.hpp"
 
 namespace tokenferry::net {
 

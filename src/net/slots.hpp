@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "net/annex.hpp"
+#include "net/service.hpp"
 
 namespace tokenferry::net {
 

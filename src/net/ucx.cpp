@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/checks.hpp"
+#include "base/checks.hpp"
 #include "net/library.hpp"
 #include "net/transport.hpp"
 

@@ -1,4 +1,4 @@
-#include "core/arena.hpp"
+#include "runtime/arena.hpp"
 
 #include <gtest/gtest.h>
 

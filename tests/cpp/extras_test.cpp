@@ -3,10 +3,10 @@
 
 #include <numeric>
 
-#include "core/gathers.hpp"
-#include "core/pipeline.hpp"
-#include "core/tables.hpp"
-#include "cpu/machine.hpp"
+#include "backend/cpu/machine.hpp"
+#include "extras/all_gather.hpp"
+#include "extras/engram.hpp"
+#include "extras/pipeline.hpp"
 #include "ranks.hpp"
 
 namespace tokenferry::testing {

@@ -1,5 +1,5 @@
 // The branch-free conversions against the definition of each format.
-#include "cpu/formats.hpp"
+#include "backend/cpu/formats.hpp"
 
 #include <gtest/gtest.h>
 

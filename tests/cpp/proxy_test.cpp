@@ -7,9 +7,9 @@
 #include <cstring>
 #include <memory>
 
+#include "kernels/sync/waiting.hpp"
 #include "net/row_service.hpp"
 #include "net/slots.hpp"
-#include "protocol/waiting.hpp"
 
 namespace tokenferry::net {
 namespace {

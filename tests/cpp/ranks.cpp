@@ -16,7 +16,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
-#include "core/engine.hpp"
+#include "runtime/engine.hpp"
 
 namespace tokenferry::testing {
 namespace {

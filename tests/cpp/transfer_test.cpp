@@ -6,9 +6,9 @@
 #include <cmath>
 #include <random>
 
-#include "core/engine.hpp"
-#include "cpu/formats.hpp"
+#include "backend/cpu/formats.hpp"
 #include "ranks.hpp"
+#include "runtime/engine.hpp"
 
 namespace tokenferry::testing {
 namespace {

@@ -18,8 +18,8 @@ pytest.register_assert_rewrite("reference", "engine_calls", "engine_cases")
 import harness  # noqa: E402
 import tokenferry  # noqa: E402
 from tokenferry._engine import Engine  # noqa: E402
-from tokenferry._launch import THREAD_RANK_CUDA_SETTINGS, environment  # noqa: E402
-from tokenferry._workers import Workers  # noqa: E402
+from tokenferry._tools.launch import THREAD_RANK_CUDA_SETTINGS, environment  # noqa: E402
+from tokenferry._tools.workers import Workers  # noqa: E402
 
 os.environ.setdefault("TOKENFERRY_POISON", "1")
 # Groups with several nodes stay on this machine, and use a real network transport.

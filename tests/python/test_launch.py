@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import tokenferry
-from tokenferry._workers import Workers
+from tokenferry._tools.workers import Workers
 
 CPU = torch.device("cpu")
 

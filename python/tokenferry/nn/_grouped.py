@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from .._member import Member, may_use_arena
-from .._ops import define, differentiate
+from .._compile.member import Member, may_use_arena
+from .._compile.ops import define, differentiate
 
 Tensor = torch.Tensor
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import _autograd
+from .._compile import autograd
+from .._compile.member import GroupPlan
 from .._errors import InvalidArgument
 from .._group import Group
-from .._member import GroupPlan
 from .._plan import Plan, Routing
 from ._grouped import grouped_linear
 from ._swiglu import weighted_swiglu
@@ -61,7 +61,7 @@ class ExpertParallelMoE(torch.nn.Module):
             if not isinstance(size, int) or size < 1:
                 raise _invalid(f"{name} is {size!r}; expected an integer of at least 1")
         dtype = dtype or torch.get_default_dtype()
-        if dtype not in _autograd.SUMMABLE:
+        if dtype not in autograd.SUMMABLE:
             raise _invalid(f"dtype is {dtype}; expected bfloat16, float16 or float32")
         self.group = group
         self.num_experts = num_experts
@@ -113,7 +113,7 @@ class ExpertParallelMoE(torch.nn.Module):
 
     def plan(self, experts: Tensor) -> Plan:
         """Plan ahead of `forward`, to read `Plan.overflow` or the counts, or to plan outside a checkpoint."""
-        with _autograd.checks(self.group._member):
+        with autograd.checks(self.group._member):
             return self.group.plan(self._routing(experts))
 
     def forward(self, x: Tensor, experts: Tensor | Plan, weights: Tensor) -> Tensor:
@@ -128,18 +128,18 @@ class ExpertParallelMoE(torch.nn.Module):
         if is_dynamo_compiling() and (
             self.capacity is None if isinstance(experts, Tensor) else not self._has_fixed_size(experts)
         ):
-            return _autograd.leave_graph(self.forward, x, experts, weights)
+            return autograd.leave_graph(self.forward, x, experts, weights)
         member = self.group._member
-        with _autograd.checks(member):
+        with autograd.checks(member):
             route = experts if isinstance(experts, Plan) else self._routing(experts)
             x, gate_up_proj, down_proj = self._operands(x)
             self._check_choices(route, weights)
             # Backward is then the same on all ranks, even where the inputs are constant or empty.
             anchor = gate_up_proj if gate_up_proj.requires_grad else down_proj
-            got = _autograd.dispatch(
+            got = autograd.dispatch(
                 member, _matrix(x), route, weights=_matrix(weights).float(), anchor=anchor
             )
-        with _autograd.checks(member):
+        with autograd.checks(member):
             plan, rows, row_weights, compiled = got.plan, got.x, got.weights, is_dynamo_compiling()
             assert row_weights is not None
             offsets = plan.expert_offsets
@@ -148,7 +148,7 @@ class ExpertParallelMoE(torch.nn.Module):
             rows = grouped_linear(rows, gate_up_proj, ends, None, member.name, compiled)
             rows = weighted_swiglu(rows, row_weights, offsets[-1:])
             rows = grouped_linear(rows, down_proj, ends, member.name, None, compiled)
-            sums = _autograd.combine(member, rows, plan).x
+            sums = autograd.combine(member, rows, plan).x
         return sums if x.dim() == 2 else sums.view(x.shape)
 
     def extra_repr(self) -> str:
@@ -158,7 +158,7 @@ class ExpertParallelMoE(torch.nn.Module):
         )
 
     def _has_fixed_size(self, plan: Plan) -> bool:
-        return _autograd.has_fixed_size(self.group._member, plan)
+        return autograd.has_fixed_size(self.group._member, plan)
 
     def _routing(self, experts: Tensor) -> Routing:
         _check_tensor("experts", experts)
@@ -175,7 +175,7 @@ class ExpertParallelMoE(torch.nn.Module):
         if torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
             return x.to(dtype), gate_up_proj.to(dtype), down_proj.to(dtype)
-        if x.dtype != down_proj.dtype or x.dtype not in _autograd.SUMMABLE:
+        if x.dtype != down_proj.dtype or x.dtype not in autograd.SUMMABLE:
             raise _invalid(
                 f"x is {x.dtype} and the parameters are {down_proj.dtype}; "
                 "both must be the same of bfloat16, float16 and float32"

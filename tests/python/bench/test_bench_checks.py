@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from tokenferry._bench import timing
-from tokenferry._bench.job import Job, make_job
-from tokenferry._bench.paths import Settings
-from tokenferry._bench.ranks import run_on_ranks
-from tokenferry._bench.run import run_benchmark
-from tokenferry._bench.text import format_report
-from tokenferry._bench.workload import Workload
 from tokenferry._engine import Engine
+from tokenferry._tools.bench import timing
+from tokenferry._tools.bench.job import Job, make_job
+from tokenferry._tools.bench.paths import Settings
+from tokenferry._tools.bench.ranks import run_on_ranks
+from tokenferry._tools.bench.run import run_benchmark
+from tokenferry._tools.bench.text import format_report
+from tokenferry._tools.bench.workload import Workload
 
 pytestmark = pytest.mark.cpu
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.cpu
 def short_runs(monkeypatch):
     monkeypatch.setattr(timing, "_MOST_CALLS", 1)
     monkeypatch.setattr(timing, "_QUEUED_CALLS", 1)
-    monkeypatch.setattr("tokenferry._bench.run.copy_ceiling_gbps", lambda ranks: 10.0)
+    monkeypatch.setattr("tokenferry._tools.bench.run.copy_ceiling_gbps", lambda ranks: 10.0)
 
 
 def bench(job):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from deep_ep import ElasticBuffer
-from tokenferry._bench.extras import ExtrasJob, format_extras, run_extras
-from tokenferry._bench.ranks import run_on_ranks
+from tokenferry._tools.bench.extras import ExtrasJob, format_extras, run_extras
+from tokenferry._tools.bench.ranks import run_on_ranks
 from tokenferry.cli import main
 
 EXTRAS = ("bench", "--api", "extras")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tokenferry import InvalidArgument
-from tokenferry._bench.routing_file import read_routing
+from tokenferry._tools.bench.routing_file import read_routing
 
 TOKENS = """layer,token,e0,e1,w0,w1
 3,0,4,1,0.75,0.25

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tokenferry import InvalidArgument
-from tokenferry._bench.job import make_job
-from tokenferry._bench.workload import Case, Workload, draw_routing
+from tokenferry._tools.bench.job import make_job
+from tokenferry._tools.bench.workload import Case, Workload, draw_routing
 
 
 def test_bytes_of_a_worked_example():

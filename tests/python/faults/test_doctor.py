@@ -13,8 +13,8 @@ from engine_cases import MIB, Case, open_engine, run_engines
 from test_scale import memory_cap
 
 from tokenferry import InvalidArgument, _doctor, _native
-from tokenferry._doctor_host import Facts, judge
 from tokenferry._engine import Engine
+from tokenferry._tools.doctor_host import Facts, judge
 from tokenferry._trace import traced
 from tokenferry.cli import main
 

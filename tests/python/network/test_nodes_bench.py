@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tokenferry._bench.workload import Case, Workload
+from tokenferry._tools.bench.workload import Case, Workload
 
 SHAPE = ("--device", "cpu", "--hidden", "2048", "--experts", "8", "--top-k", "3", "--tokens", "16")
 NETWORK = Path(__file__).resolve().parents[3] / "benchmarks" / "network.py"

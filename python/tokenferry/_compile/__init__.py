@@ -1,0 +1,1 @@
+"""The calls as PyTorch operations, for autograd and `torch.compile`."""

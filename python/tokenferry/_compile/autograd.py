@@ -1,0 +1,186 @@
+"""The calls of `Group` that go through `torch.library`: those that need a gradient or are compiled."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .._engine import Cast, Combined, Dispatched, Order
+from .._errors import InvalidArgument
+from .._plan import Plan, Routing
+from . import gradients, ops
+from .member import GroupPlan, Member, PlanShape
+from .ops import needs_gradient
+from .placement import steer_gradient
+
+Tensor = torch.Tensor
+
+SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
+
+gradients.register()
+
+
+def checks(member: Member) -> Any:
+    """Return a context for argument checks, which tells peers of a failure."""
+    return contextlib.nullcontext() if is_dynamo_compiling() else member.engine.collective()
+
+
+def has_fixed_size(member: Member, plan: Any) -> bool:
+    if isinstance(plan, Routing):
+        return plan.capacity is not None or plan.expert_stride is not None
+    return isinstance(plan, GroupPlan) and plan._shape.group == member.name and not plan._shape.exact
+
+
+@torch._disable_dynamo
+def _call(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return method(*args, **options)
+
+
+def leave_graph(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Run a call eagerly, between two compiled graphs."""
+    torch._dynamo.graph_break(
+        msg="Tokenferry calls stay in the graph only with a capacity or an expert_stride, "
+        "and without out, split, asynchronous or after"
+    )
+    return _call(method, *args, **options)
+
+
+def refuse(operation: str, **options: Any) -> None:
+    """Raise if any of these options, which have no gradient, is set."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise InvalidArgument(
+                f"[{operation}] {name} cannot be differentiated, but an input requires grad; "
+                "leave it out, detach the inputs or use torch.no_grad()"
+            )
+
+
+def _locate(member: Member, operation: str, plan: Any, may_plan: bool) -> tuple[Tensor, PlanShape]:
+    """Return the tensor and the shape that stand for a plan, or for a routing, in an operation."""
+    if isinstance(plan, GroupPlan) and plan._shape.group == member.name:
+        return plan._storage, plan._shape
+    if isinstance(plan, Plan):
+        raise InvalidArgument(f"[{operation}] plan belongs to another group")
+    if not (may_plan and isinstance(plan, Routing)):
+        expected = "a Plan or a Routing" if may_plan else "a Plan"
+        raise InvalidArgument(f"[{operation}] plan is a {type(plan).__name__}; expected {expected}")
+    experts = plan.experts
+    if not isinstance(experts, Tensor) or experts.dim() != 2:
+        found = f"has shape {list(experts.shape)}" if isinstance(experts, Tensor) else "is not a tensor"
+        raise InvalidArgument(f"[{operation}] experts {found}; expected [tokens, top_k] or a map")
+    return experts, member.shape_of(plan)
+
+
+def _check_tensors(operation: str, **tensors: Any) -> None:
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor) and (value is not None or name == "x"):
+            raise InvalidArgument(f"[{operation}] {name} is a {type(value).__name__}; expected a tensor")
+
+
+def plan(member: Member, routing: Routing) -> GroupPlan:
+    experts, shape = _locate(member, "plan", routing, True)
+    return GroupPlan(ops.plan(experts, *shape), shape)
+
+
+def dispatch(
+    member: Member,
+    x: Tensor,
+    plan: Plan | Routing,
+    *,
+    weights: Tensor | None,
+    scales: Tensor | None = None,
+    cast: Cast | None = None,
+    column_major_scales: bool = False,
+    zero_padding: bool = False,
+    sms: int | None = None,
+    anchor: Tensor | None = None,
+) -> Dispatched:
+    """With an `anchor` that requires grad, backward runs in full whatever `x` and `weights` require.
+
+    An anchor also says that the caller reads no unused row, and that it calls combine in any case.
+    """
+    _check_tensors("dispatch", x=x, weights=weights, scales=scales)
+    route, shape = _locate(member, "dispatch", plan, True)
+    differentiable = needs_gradient(x, weights, scales, anchor)
+    if differentiable:
+        refuse("dispatch", scales=needs_gradient(scales), expert_stride=shape.expert_stride)
+    if needs_gradient(x):
+        refuse("dispatch", cast=cast)
+        if x.dtype not in SUMMABLE:
+            raise InvalidArgument(
+                f"[dispatch] x is {x.dtype} and requires grad; gradients need bfloat16, float16 or float32"
+            )
+    # A zero gradient times an uninitialised row can be NaN, which would reach the experts' gradients.
+    zero_unused = differentiable and anchor is None
+    planned = isinstance(plan, Plan)
+    compiled = is_dynamo_compiling()
+    options = (cast, column_major_scales, zero_padding or zero_unused, zero_unused, sms, compiled)
+    rows, row_weights, row_scales, ids, storage, link = ops.dispatch(
+        x, weights, anchor, scales, route, planned, True, *options, *shape
+    )
+    used = plan if isinstance(plan, GroupPlan) else GroupPlan(storage, shape)
+    if zero_unused and not compiled and rows.requires_grad:
+        _leave_link(used, link)
+    return Dispatched(
+        rows,
+        used,
+        None if scales is None and cast is None else row_scales,
+        None if shape.by_expert else ids,
+        None if weights is None else row_weights,
+    )
+
+
+def _leave_link(plan: GroupPlan, link: Any) -> None:
+    """Let the next combine on `plan` find this dispatch, until its backward runs."""
+    reference = weakref.ref(plan)
+
+    def forget(_: object) -> None:
+        if (alive := reference()) is not None:
+            alive._link = None
+
+    link.grad_fn.register_prehook(forget)
+    plan._link = link
+
+
+def take_link(member: Member, x: Any, plan: Any) -> Tensor | None:
+    """Return the link to the last dispatch on `plan`, if a combine of `x` would otherwise lose it.
+
+    A rank that received nothing often skips its experts, so that its `x` requires no gradient.
+    Its peers still need it in the backward of both calls.
+    """
+    link = getattr(plan, "_link", None)
+    if link is None:
+        return None
+    if torch.is_grad_enabled() and not needs_gradient(x):
+        return link  # It stays on the plan, for a checkpoint that repeats this combine.
+    plan._link = None
+    if needs_gradient(x):
+        steer_gradient(member.engine, x, link.grad_fn)
+    return None
+
+
+def combine(
+    member: Member,
+    x: Tensor,
+    plan: Plan,
+    *,
+    weights: Tensor | None = None,
+    bias: Tensor | None = None,
+    values: Tensor | None = None,
+    order: Order = "rank",
+    partial_sums: bool = True,
+    sms: int | None = None,
+    link: Tensor | None = None,
+) -> Combined:
+    _check_tensors("combine", x=x, weights=weights, bias=bias, values=values)
+    storage, shape = _locate(member, "combine", plan, False)
+    if needs_gradient(x, weights, bias, values):
+        refuse("combine", expert_stride=shape.expert_stride)
+    options = (order, partial_sums, sms, is_dynamo_compiling())
+    sums, returned = ops.combine(x, weights, bias, values, link, storage, *options, *shape)
+    return Combined(sums, None if values is None else returned)

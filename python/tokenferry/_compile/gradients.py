@@ -1,0 +1,116 @@
+"""The backward formulas: each of dispatch and combine is the other's, on the same plan.
+
+Which calls a formula makes depends only on which inputs require grad, never on which gradients
+arrived, so a rank whose outputs went unused still does its part.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import ops
+from .ordering import forbid_recomputation
+
+Tensor = torch.Tensor
+
+
+def _keep_plan(ctx: Any, storage: Tensor, inputs: tuple[Any, ...], *saved: Tensor | None) -> None:
+    ctx.shape = ops.trailing_shape(inputs)
+    ctx.sms, ctx.compiled = inputs[-len(ctx.shape) - 2 : -len(ctx.shape)]
+    # Backward uses the original, whatever saved-tensor hooks do. Saving it too makes a checkpoint
+    # recompute, and so communicate, at the same point on every rank, even on one that saved nothing else.
+    ctx.storage = storage
+    ctx.save_for_backward(storage, *saved)
+    ctx.set_materialize_grads(False)
+
+
+def _begin_backward(ctx: Any) -> tuple[Any, ...]:
+    """Return the tensors that `_keep_plan` was given to save."""
+    if ctx.compiled:
+        forbid_recomputation()
+    return ctx.saved_tensors[1:]
+
+
+def _dense(ctx: Any, gradient: Tensor | None, spec: tuple[Any, torch.dtype]) -> Tensor:
+    return ctx.storage.new_zeros(spec[0], dtype=spec[1]) if gradient is None else gradient.contiguous()
+
+
+def _no_rows(ctx: Any, count: int) -> Tensor:
+    """The narrowest payload, for a call that is made only for its weights or values."""
+    return ctx.storage.new_zeros((count, 1), dtype=torch.float32)
+
+
+def _send(ctx: Any, x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    # Padding and unused rows reach no sum, so their gradient is zero.
+    options = (True, False, None, False, True, True, ctx.sms, ctx.compiled)
+    rows, row_weights = ops.dispatch(x, weights, None, None, ctx.storage, *options, *ctx.shape)[:2]
+    if rows.shape[0] == ctx.num_rows:
+        return rows, row_weights
+    return rows[: ctx.num_rows], row_weights[: ctx.num_rows]  # The combine left out unused rows.
+
+
+def _sum(ctx: Any, rows: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor]:
+    options = ("rank", True, ctx.sms, ctx.compiled)
+    return ops.combine(rows, None, None, values, None, ctx.storage, *options, *ctx.shape)
+
+
+def _setup_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _, weights, _, _, route, planned = inputs[:6]
+    rows, row_weights, scales, ids, storage, _ = output
+    x_needed, weights_needed, anchored = ctx.needs_input_grad[:3]
+    _keep_plan(ctx, route if planned else storage, inputs)
+    ctx.num_rows = rows.shape[0]
+    ctx.rows = (rows.shape, rows.dtype) if x_needed or anchored else None
+    ctx.weights = None if weights is None else (row_weights.shape, row_weights.dtype)
+    constant = [scales, ids, storage]
+    if ctx.rows is None:
+        constant.append(rows)
+    if weights is None or not (weights_needed or anchored):
+        constant.append(row_weights)
+    ctx.mark_non_differentiable(*constant)
+
+
+def _dispatch_backward(
+    ctx: Any, grad_rows: Tensor | None, grad_row_weights: Tensor | None, *_: Any
+) -> tuple[Tensor | None, ...]:
+    _begin_backward(ctx)
+    rows = _no_rows(ctx, ctx.num_rows) if ctx.rows is None else _dense(ctx, grad_rows, ctx.rows)
+    values = None if ctx.weights is None else _dense(ctx, grad_row_weights, ctx.weights)
+    return *_sum(ctx, rows, values), None
+
+
+def _setup_combine(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weights, _, _, _, storage = inputs[:6]
+    _keep_plan(ctx, storage, inputs, weights, x if ctx.needs_input_grad[1] else None)
+    ctx.num_rows = x.shape[0]
+    ctx.sums, ctx.values = ((result.shape, result.dtype) for result in output)
+    if not ctx.needs_input_grad[3]:
+        ctx.mark_non_differentiable(output[1])
+
+
+def _combine_backward(
+    ctx: Any, grad_sums: Tensor | None, grad_returned: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    weights, x = _begin_backward(ctx)
+    x_needed, weights_needed, _, values_needed, linked = ctx.needs_input_grad[:5]
+    grad_sums = _dense(ctx, grad_sums, ctx.sums)
+    grad_x = grad_weights = grad_values = None
+    if x_needed or weights_needed or linked:
+        grad_x, row_weights = _send(ctx, grad_sums, weights)
+        if weights_needed:
+            dots = grad_x.to(torch.float32, copy=True).mul_(x).sum(dim=-1)
+            grad_weights = _sum(ctx, _no_rows(ctx, dots.shape[0]), dots)[1]
+        if weights is not None:
+            grad_x.mul_(row_weights.unsqueeze(-1))
+    if values_needed:
+        grad_values = _send(ctx, _no_rows(ctx, ctx.shape.tokens), _dense(ctx, grad_returned, ctx.values))[1]
+    # A defined gradient keeps the linked dispatch on this device's autograd thread, and so in order.
+    grad_link = grad_sums.new_empty(0, dtype=torch.float32) if linked else None
+    return grad_x, grad_weights, grad_sums, grad_values, grad_link
+
+
+def register() -> None:
+    ops.differentiate(ops.dispatch, 3, _setup_dispatch, _dispatch_backward)
+    ops.differentiate(ops.combine, 5, _setup_combine, _combine_backward)

@@ -1,0 +1,1 @@
+"""What runs programs on ranks: `launch`, the benchmark and the doctor."""

@@ -1,0 +1,143 @@
+"""Starts the ranks of a benchmark and keeps them in step, through failures too."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..._errors import Error, PeerError, PeerLost, Timeout
+from ..._nodes import find_node_sizes
+from ..._ranks import ThreadRank, all_gather_object, resolve_device
+from ..launch import THREAD_RANK_CUDA_SETTINGS, launch
+from ..workers import prepare_rank
+
+T = TypeVar("T")
+
+_TURN = threading.Lock()
+
+
+class WrongResult(Error):
+    """An output differs from the reference."""
+
+
+class PhaseFailed(Exception):
+    """A phase failed on some rank. All ranks raise it together."""
+
+
+class Ranks:
+    """This rank's view of all of them.
+
+    Work is done in phases that end with every stream idle. Thread ranks on one GPU spin while they
+    wait for each other, so a phase holds either collective calls or PyTorch work, never both.
+    """
+
+    def __init__(self, process_group: Any, device: torch.device) -> None:
+        self.process_group = process_group
+        self.rank: int = process_group.rank()
+        self.size: int = process_group.size()
+        self.device = device
+        self.on_gpu = device.type == "cuda"
+        self.are_threads = isinstance(process_group, ThreadRank)
+        gpu = str(torch.cuda.get_device_properties(device).uuid) if self.on_gpu else None
+        self.devices = len(set(self.gather((socket.gethostname(), gpu))))
+        self.own_gpus = self.on_gpu and self.devices == self.size
+        self.node_sizes = find_node_sizes(process_group)
+
+    def gather(self, value: T) -> list[T]:
+        return all_gather_object(self.process_group, value)
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.current_stream().synchronize()
+
+    def say(self, message: str) -> None:
+        """Report progress."""
+        if self.rank == 0:
+            print(message, file=sys.stderr, flush=True)
+
+    def phase(self, work: Callable[[], T], *, in_turn: bool = False) -> T:
+        """Run `work` and wait for all ranks and their streams. If any fails, all raise `PhaseFailed`."""
+        problem = None
+        with _TURN if in_turn else contextlib.nullcontext():
+            try:
+                result = work()
+                self.synchronize()
+            except Exception as error:
+                problem = self._describe(error)
+                with contextlib.suppress(RuntimeError):
+                    self.synchronize()
+        problems = sorted(filter(None, self.gather(problem)))
+        if problems:
+            _, message, trace = problems[0]
+            if trace:
+                self.say(trace)
+            raise PhaseFailed(message)
+        return result
+
+    def release_memory(self) -> None:
+        if self.on_gpu:
+            self.phase(torch.cuda.empty_cache, in_turn=True)
+
+    def _describe(self, error: Exception) -> tuple[bool, str, str]:
+        """Sorts causes before the errors that they raise on peers."""
+        explains_itself = isinstance(error, (Error, MemoryError, torch.OutOfMemoryError))
+        return (
+            isinstance(error, (PeerError, PeerLost, Timeout)),
+            f"rank {self.rank}: {type(error).__name__}: {error}",
+            "" if explains_itself else traceback.format_exc(),
+        )
+
+
+def torchrun_ranks() -> int | None:
+    """Return the number of ranks that torchrun started, or None outside it."""
+    started = all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    return int(os.environ["WORLD_SIZE"]) if started else None
+
+
+def prepare_cuda(api: str, eager: bool) -> None:
+    """Set CUDA up for thread ranks. It must precede any use of CUDA."""
+    if torchrun_ranks() is not None:
+        return
+    settings = dict(THREAD_RANK_CUDA_SETTINGS)
+    # Loading all of PyTorch's kernels is slow, and graphs load theirs as they are captured. The
+    # elastic API's expanded combine is set up by an eager dispatch.
+    if not eager and api != "elastic":
+        settings["CUDA_MODULE_LOADING"] = "LAZY"
+    os.environ.update(settings | dict(os.environ))
+
+
+def run_on_ranks(work: Callable[..., T], ranks: int, device_type: str, threads: bool, *arguments: Any) -> T:
+    """Call `work(Ranks, *arguments)` on new local ranks, and return rank 0's result."""
+    device = "cuda:0" if device_type == "cuda" else "cpu"
+    return launch(_enter, ranks, device_type, work, arguments, device=device, threads=threads, timeout=None)[
+        0
+    ]
+
+
+def run_under_torchrun(work: Callable[..., T], device_type: str, *arguments: Any) -> T:
+    """Call `work(Ranks, *arguments)` as one of the ranks that torchrun started."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    prepare_rank(int(os.environ["LOCAL_RANK"]), local_ranks, torch.device(device_type))
+    # DeepEP's buffers take no device argument.
+    os.environ["TOKENFERRY_DEVICE"] = device_type
+    dist.init_process_group("gloo")
+    result = _enter(dist.group.WORLD, device_type, work, arguments)
+    dist.destroy_process_group()
+    return result
+
+
+def _enter(process_group: Any, device_type: str, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    ranks = Ranks(process_group, resolve_device(device_type))
+    # The default stream cannot be captured.
+    if ranks.on_gpu and torch.cuda.current_stream() == torch.cuda.default_stream():
+        torch.cuda.set_stream(torch.cuda.Stream())
+    return work(ranks, *arguments)

@@ -1,0 +1,163 @@
+"""`tokenferry doctor`: is this machine fit to run a group, and if not, what should change?"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
+
+import torch
+
+from .._engine import Engine
+from .._errors import Error, InvalidArgument, Mismatch, OutOfMemory, PeerError, PeerLost, Timeout
+from .._plan import Routing
+from .._ranks import all_gather_object, resolve_device
+from .bench.job import choose_device, choose_ranks
+from .bench.ranks import Ranks, run_under_torchrun, torchrun_ranks
+from .doctor_host import Facts, Finding, judge, merged, name_ranks
+from .launch import launch
+
+_PATHS = ("in place", "staged", "mailbox")
+_RDMA_LANES = ("rc_", "dc_", "ud_", "srd/")
+_TOKENS_PER_PAIR = 2
+_HIDDEN = 256
+_START_SECONDS = 300
+
+_REMEDIES: dict[type, str] = {
+    OutOfMemory: "Free memory on the device, or raise 'ulimit -v'.",
+    Mismatch: "Give every rank the same Tokenferry build and the same kind of device.",
+    PeerError: "See the error of the rank that this one names.",
+    PeerLost: "See why that rank ended: its own output, or 'dmesg' for the out-of-memory killer.",
+    Timeout: "Stop other work on that rank's device, or raise --timeout.",
+}
+_WRONG_DATA_REMEDY = (
+    "Do not run jobs here. Between GPUs, check PCIe ACS and IOMMU settings, and 'dmesg' for Xid errors."
+)
+
+
+def run_doctor(device: str | None, ranks: int | None, timeout: float, stdout: TextIO) -> int:
+    """Examine new local processes, or the ranks that torchrun started. Returns 1 if a check failed."""
+    device_type = choose_device(device)
+    if torchrun_ranks() is not None:
+        choose_ranks(ranks, device_type)
+        return run_under_torchrun(_examine_and_publish, device_type, timeout, stdout)
+    gpus = torch.cuda.device_count() if device_type == "cuda" else 0
+    ranks = choose_ranks(ranks or max(2, gpus), device_type)
+    deadline = _START_SECONDS + 2 * len(_PATHS) * timeout
+    try:
+        findings = launch(examine, ranks, timeout, device=device_type, timeout=deadline)[0]
+    except InvalidArgument:
+        raise
+    except (RuntimeError, OSError) as error:
+        remedy = "Check 'ulimit -n', 'ulimit -u' and free memory, or lower --ranks."
+        findings = [Finding("FAILED", "processes", f"{type(error).__name__}: {error}", remedy)]
+    return _publish(findings, stdout)
+
+
+def examine(process_group: Any, timeout: float) -> list[Finding]:
+    """Run every check on all ranks together. All get the same findings."""
+    device = resolve_device(None)
+    findings = list(judge(all_gather_object(process_group, Facts.collect(device))))
+    return findings + list(_try_a_group(process_group, device, timeout))
+
+
+def _try_a_group(process_group: Any, device: torch.device, timeout: float) -> Iterator[Finding]:
+    try:
+        # Small batches would otherwise all take the mailbox.
+        engine = Engine(process_group, device=device, timeout=timeout, tuning={"eager_bytes": 0})
+    except Error as error:  # All ranks raise together.
+        yield from merged(all_gather_object(process_group, _failure("group", error)))
+        return
+    with contextlib.closing(engine):
+        engine.poison = True
+        yield from merged(all_gather_object(process_group, _describe_group(engine)))
+        yield from merged(all_gather_object(process_group, _describe_network(engine)))
+        for path in _PATHS:
+            raised = False
+            try:
+                problem = _exchange(engine, path)
+            except Error as error:
+                problem, raised = _failure(path, error), True
+            problems, errors = zip(*all_gather_object(process_group, (problem, raised)), strict=True)
+            yield from merged(problems)
+            if any(errors):
+                return
+            if not any(problems):
+                yield Finding(
+                    "ok", path, f"dispatch and combine verified for all {engine.size**2} rank pairs"
+                )
+
+
+def _describe_group(engine: Engine) -> Finding:
+    return Finding("ok", "group", f"{engine.size} ranks, {engine.native.fixed_bytes >> 20} MiB each")
+
+
+def _describe_network(engine: Engine) -> Finding:
+    if len(engine.node_sizes) == 1:
+        return Finding("ok", "network", "one node, so none is used")
+    transports = engine.native.transports
+    text = f"nodes of {', '.join(map(str, engine.node_sizes))} ranks; {transports}"
+    if any(f" {lane}" in transports for lane in _RDMA_LANES):
+        return Finding("ok", "network", text)
+    remedy = "No RDMA device is in use. If there is one, name it in UCX_NET_DEVICES and check UCX_TLS."
+    return Finding("warning", "network", text, remedy)
+
+
+def _exchange(engine: Engine, path: str) -> Finding | None:
+    """Send tokens to every rank's one expert, which negates them, and check both directions."""
+    rank, peers, tokens = engine.rank, range(engine.size), engine.size * _TOKENS_PER_PAIR
+    sent = torch.cat([_rows(path, rank, peer) for peer in peers])
+    ids = torch.arange(tokens).unsqueeze(1) // _TOKENS_PER_PAIR
+    routing = Routing(ids.to(engine.device), engine.size, capacity=tokens, max_tokens=tokens)
+    mailbox = path == "mailbox"
+    received = engine.dispatch(
+        sent.to(engine.device), routing, arena_outputs=path == "in place", mailbox=mailbox
+    )
+    engine.synchronize()
+    expected = torch.cat([_rows(path, peer, rank) for peer in peers])
+    wrong_in = _differing_peers(received.x, expected)
+    sums = engine.combine(received.x.copy_(-expected), received.plan, mailbox=mailbox).x
+    engine.synchronize()
+    for call, wrong in (("dispatch", wrong_in), ("combine", _differing_peers(sums, -sent))):
+        if wrong:
+            return Finding(
+                "FAILED", path, f"{call} got wrong rows from {name_ranks(wrong)}", _WRONG_DATA_REMEDY
+            )
+    if path == "in place" and not engine.in_arena(received.x):
+        text = "peers cannot reach the arena, so calls are staged, which is slower"
+        return Finding(
+            "warning", path, text, "Free memory on the device, or raise 'ulimit -n' and 'ulimit -v'."
+        )
+    return None
+
+
+def _rows(path: str, source: int, destination: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(_PATHS.index(path) << 24 | source << 12 | destination)
+    return torch.randint(1, 256, (_TOKENS_PER_PAIR, _HIDDEN), generator=generator).bfloat16()
+
+
+def _differing_peers(actual: torch.Tensor, expected: torch.Tensor) -> list[int]:
+    return (actual.cpu() != expected).view(-1, _TOKENS_PER_PAIR * _HIDDEN).any(1).nonzero()[:, 0].tolist()
+
+
+def _failure(topic: str, error: Error) -> Finding:
+    remedy = _REMEDIES.get(type(error), "See this message in docs/troubleshooting.md.")
+    return Finding("FAILED", topic, f"{type(error).__name__}: {error}", remedy)
+
+
+def _examine_and_publish(ranks: Ranks, timeout: float, stdout: TextIO) -> int:
+    findings = examine(ranks.process_group, timeout)
+    # torchrun ends all ranks when one fails, so none may leave before the report is out.
+    return ranks.gather(_publish(findings, stdout) if ranks.rank == 0 else 0)[0]
+
+
+def _publish(findings: Sequence[Finding], stdout: TextIO) -> int:
+    for finding in findings:
+        print(f"{finding.level:8} {finding.topic:14} {finding.text}", file=stdout)
+        if finding.remedy:
+            print(f"{'':23} {finding.remedy}", file=stdout)
+    levels = [finding.level for finding in findings]
+    print(
+        f"\nfailures: {levels.count('FAILED')}, warnings: {levels.count('warning')}", file=stdout, flush=True
+    )
+    return int("FAILED" in levels)

@@ -1,0 +1,113 @@
+// What the engine needs from a kind of device.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/descriptor.hpp"
+#include "kernels/extras/fetch.hpp"
+#include "kernels/extras/pipeline.hpp"
+#include "kernels/plan/routing_counts.hpp"
+#include "tokenferry/tensor.hpp"
+#include "wire/call.hpp"
+#include "wire/net_context.hpp"
+
+namespace tokenferry {
+
+/// Segments are multiples of this.
+inline constexpr std::int64_t kSegmentUnit = 2 << 20;
+
+/// The addresses of one rank's memory in this process. Segments are mapped into them as the rank grows.
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  virtual ~Mapping() = default;
+
+  [[nodiscard]] virtual std::byte* base() const = 0;
+  /// Maps new memory. If `shared`, returns a descriptor that another process can `import`.
+  virtual Descriptor create(std::int64_t offset, std::int64_t bytes, bool shared) = 0;
+  virtual void import(std::int64_t offset, std::int64_t bytes, const Descriptor& segment) = 0;
+  /// The contents of this range are no longer needed.
+  virtual void discard(std::int64_t /*offset*/, std::int64_t /*bytes*/) {}
+  /// Ordinary memory on the same device.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate_private(std::int64_t bytes) const = 0;
+};
+
+struct DeviceInfo {
+  std::array<char, 16> uuid;
+  std::int64_t memory_bytes;
+  int sms;
+};
+
+/// The ranks that this one lives beside.
+struct Neighbours {
+  bool cores_to_spare;                  // Every thread of the machine's ranks can have a core.
+  std::vector<int> devices_in_process;  // One entry per rank of this process.
+};
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual DeviceInfo info() const = 0;
+  /// Called once, while every rank is inside its constructor.
+  virtual void join(const Neighbours& neighbours) = 0;
+
+  virtual std::shared_ptr<Mapping> reserve(std::int64_t bytes) = 0;
+  virtual std::shared_ptr<protocol::HostLink> make_host_link() = 0;
+  /// Zeroes a new region's state and stores the bases of all ranks in it.
+  virtual void initialise(std::byte* base, const protocol::Region& region,
+                          std::span<std::byte* const> bases) = 0;
+
+  /// Makes later calls reach other nodes through `fabric`, and copies `image` to `place` in the region.
+  virtual void span_nodes(const protocol::net::Fabric& fabric, std::byte* place,
+                          std::span<const std::byte> image) = 0;
+  /// Host memory that calls can reach.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate_host(std::int64_t bytes) const = 0;
+  /// Returns the address at which calls reach mapped host memory. It keeps `memory` alive.
+  [[nodiscard]] virtual std::shared_ptr<void> expose(std::shared_ptr<void> memory,
+                                                     std::int64_t /*bytes*/) const {
+    return memory;
+  }
+  /// Runs `work` with the device current, as a library that calls its driver needs.
+  virtual void with_device(const std::function<void()>& work) const { work(); }
+  /// Whether a network card can write to the device's memory, in a way that `order_remote_writes` can order.
+  [[nodiscard]] virtual bool accepts_rdma() const { return true; }
+  /// Makes such writes that have completed visible to running calls. Returns whether it could.
+  [[nodiscard]] virtual bool order_remote_writes() const { return true; }
+
+  /// Runs or queues a call after all earlier ones.
+  virtual void launch(const protocol::Call& call, int blocks, Stream stream) = 0;
+  virtual void launch(const protocol::Census& census, Stream stream) = 0;
+  /// These follow only the earlier calls of their own queue.
+  virtual void launch(const protocol::LaneCall& call, int blocks, Stream stream) = 0;
+  virtual void launch(const protocol::FetchCall& call, int blocks, Stream stream) = 0;
+  /// Copies in stream order. Either side may be host memory.
+  virtual void copy(void* to, const void* from, std::int64_t bytes, Stream stream) = 0;
+  /// The same between devices' memories, with no SM if that can be had.
+  virtual void copy_without_sms(void* to, const void* from, std::int64_t bytes, Stream stream) {
+    copy(to, from, bytes, stream);
+  }
+  [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
+  /// Whether every collective call launched outside a graph has finished.
+  [[nodiscard]] virtual bool idle() const = 0;
+  /// The same for the calls of all queues.
+  [[nodiscard]] virtual bool queues_idle() const = 0;
+  [[nodiscard]] virtual bool idle(Stream stream) const = 0;
+};
+
+std::unique_ptr<Backend> make_cpu_backend(std::function<bool()> interrupted);
+std::unique_ptr<Backend> make_cuda_backend(int device);
+bool has_cuda_backend();
+
+}  // namespace tokenferry

@@ -1,0 +1,135 @@
+#include "backend/cpu/rows.hpp"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "backend/cpu/formats.hpp"
+#include "wire/fp8.hpp"
+
+namespace tokenferry::cpu {
+namespace {
+
+using protocol::Piece;
+using protocol::Term;
+
+// One core's speed is set by how many cache lines it has in flight, and each row starts a new page. So all
+// rows of a token advance together, in short blocks, with their lines requested this far ahead.
+constexpr int kBlockBytes = 128;
+constexpr int kAheadBytes = 512;
+constexpr int kLineBytes = 64;
+
+void prefetch(const std::byte* row, int begin, int end) {
+  for (int offset = begin; offset < end; offset += kLineBytes) __builtin_prefetch(row + offset);
+}
+
+/// Calls `work(begin, bytes)` for each block of a piece, with constant `bytes` for all but the last.
+template <class Operand, class Work>
+void for_each_block(const std::byte* row, std::span<const Operand> operands, Piece piece, Work work) {
+  const auto request = [&](int begin, int end) {
+    prefetch(row, begin, end);
+    for (const Operand& operand : operands) prefetch(operand.row, begin, end);
+  };
+  request(piece.begin, std::min(piece.begin + kAheadBytes, piece.end));
+  int begin = piece.begin;
+  for (; begin + kBlockBytes <= piece.end; begin += kBlockBytes) {
+    if (begin + kAheadBytes < piece.end) request(begin + kAheadBytes, begin + kAheadBytes + kBlockBytes);
+    work(begin, std::integral_constant<int, kBlockBytes>{});
+  }
+  if (begin < piece.end) work(begin, piece.end - begin);
+}
+
+template <class Format>
+void add_row(const std::byte* row, float weight, int count, float* __restrict sums) {
+  const auto* __restrict values = reinterpret_cast<const Format::Bits*>(row);
+  if (weight == 1.0F) {
+    for (int i = 0; i < count; ++i) sums[i] += Format::widen(values[i]);
+  } else {
+    for (int i = 0; i < count; ++i) sums[i] = std::fma(weight, Format::widen(values[i]), sums[i]);
+  }
+}
+
+template <class Format>
+void sum_piece(std::span<const Term> terms, std::byte* out, Piece piece) {
+  constexpr int kSize = sizeof(typename Format::Bits);
+  alignas(64) std::array<float, kBlockBytes / kSize> total;
+  alignas(64) std::array<float, kBlockBytes / kSize> partial;
+  for_each_block(out, terms, piece, [&](int begin, auto bytes) {
+    const int count = bytes / kSize;
+    std::fill_n(total.begin(), count, 0.0F);
+    bool in_group = false;
+    for (const Term& term : terms) {
+      if (term.kind != protocol::kPlain && !in_group) std::fill_n(partial.begin(), count, 0.0F);
+      add_row<Format>(term.row + begin, term.weight, count,
+                      term.kind == protocol::kPlain ? total.data() : partial.data());
+      in_group = term.kind == protocol::kInGroup;
+      if (term.kind != protocol::kEndsGroup) continue;
+      for (int i = 0; i < count; ++i) total[i] += Format::widen(Format::narrow(partial[i]));
+    }
+    auto* results = reinterpret_cast<Format::Bits*>(out + begin);
+    for (int i = 0; i < count; ++i) results[i] = Format::narrow(total[i]);
+  });
+}
+
+void cast_piece(const std::byte* row, std::span<const protocol::Spot> spots, Piece piece, Cast mode,
+                std::uint32_t* scales) {
+  alignas(64) std::array<std::uint8_t, protocol::kCastChunk> narrow;
+  const auto* wide = reinterpret_cast<const Bf16::Bits*>(row) + piece.begin;
+  const int channels = piece.end - piece.begin;
+  std::fill_n(scales, protocol::kCastChunk / protocol::kCastGroup, 0);
+  for (int first = 0; first < channels; first += protocol::kCastGroup) {
+    const int end = std::min(channels, first + protocol::kCastGroup);
+    Bf16::Bits largest = 0;
+    for (int i = first; i < end; ++i) {
+      // Magnitudes order as integers do. NaNs are left out.
+      const auto magnitude = static_cast<Bf16::Bits>(wide[i] & 0x7FFFU);
+      largest = std::max(largest, static_cast<Bf16::Bits>(magnitude > 0x7F80U ? 0 : magnitude));
+    }
+    const auto scale = protocol::GroupScale::of(Bf16::widen(largest), mode);
+    for (int i = first; i < end; ++i) narrow[i] = narrow_to_e4m3(Bf16::widen(wide[i]) * scale.multiplier);
+    scale.store(scales, first / protocol::kCastGroup, mode);
+  }
+  for (const protocol::Spot& spot : spots) std::memcpy(spot.row + piece.begin, narrow.data(), channels);
+}
+
+#ifdef __x86_64__
+template <class Work>
+__attribute__((target("avx2,fma"), flatten)) void run_with_avx2(const Work& work) {
+  work();
+}
+#endif
+
+/// Runs `work`, compiled for the widest vectors that this processor has.
+template <class Work>
+void run_vectorised(const Work& work) {
+#ifdef __x86_64__
+  static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2) return run_with_avx2(work);
+#endif
+  work();
+}
+
+}  // namespace
+
+void copy_row(const std::byte* row, std::span<const protocol::Spot> spots, Piece piece) {
+  run_vectorised([=] {
+    for_each_block(row, spots, piece, [&](int begin, auto bytes) {
+      for (const protocol::Spot& spot : spots) std::memcpy(spot.row + begin, row + begin, bytes);
+    });
+  });
+}
+
+void sum_rows(protocol::Element element, std::span<const Term> terms, std::byte* out, Piece piece) {
+  run_vectorised([=] {
+    if (element == protocol::kBf16) sum_piece<Bf16>(terms, out, piece);
+    if (element == protocol::kFp16) sum_piece<Fp16>(terms, out, piece);
+    if (element == protocol::kFp32) sum_piece<Fp32>(terms, out, piece);
+  });
+}
+
+void cast_row(const std::byte* row, std::span<const protocol::Spot> spots, Piece piece, Cast mode,
+              std::uint32_t* scales) {
+  run_vectorised([=] { cast_piece(row, spots, piece, mode, scales); });
+}
+
+}  // namespace tokenferry::cpu

@@ -1,0 +1,338 @@
+#include "backend/backend.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <optional>
+
+#include "backend/cuda/driver.hpp"
+#include "backend/cuda/kernels.hpp"
+#include "backend/cuda/memory.hpp"
+#include "base/checks.hpp"
+
+namespace tokenferry {
+namespace cuda {
+namespace {
+
+using protocol::Call;
+
+/// Left for the kernels' static shared memory.
+constexpr int kStaticSharedBytes = 128;
+
+cudaStream_t as_cuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
+
+bool finished(cudaError_t status) {
+  if (status == cudaErrorNotReady) return false;
+  check(status, "wait for the device");
+  return true;
+}
+
+cudaError_t copy_as_batch(void* to, const void* from, std::size_t bytes, cudaStream_t stream) {
+  cudaMemcpyAttributes attributes{};
+  attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+  attributes.flags = cudaMemcpyFlagPreferOverlapWithCompute;
+  std::size_t first = 0;
+#if CUDART_VERSION >= 13000
+  const cudaError_t status = cudaMemcpyBatchAsync(&to, &from, &bytes, 1, &attributes, &first, 1, stream);
+#else
+  std::size_t failed = 0;
+  auto* source = const_cast<void*>(from);
+  const cudaError_t status =
+      cudaMemcpyBatchAsync(&to, &source, &bytes, 1, &attributes, &first, 1, &failed, stream);
+#endif
+  if (status != cudaErrorCallRequiresNewerDriver) return status;
+  static_cast<void>(cudaGetLastError());
+  return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
+}
+
+/// Orders calls that are made on different streams.
+class Chain {
+ public:
+  Chain() { check(cudaEventCreateWithFlags(&last_, cudaEventDisableTiming), "create an event"); }
+  Chain(const Chain&) = delete;
+  Chain& operator=(const Chain&) = delete;
+  ~Chain() { cudaEventDestroy(last_); }
+
+  /// `capture` names the graph being captured, or is 0. Events do not reach from one into another.
+  void wait_for_last(cudaStream_t stream, unsigned long long capture) const {
+    if (stream_ && *stream_ != stream && capture_ == capture)
+      check(cudaStreamWaitEvent(stream, last_), "order two calls");
+  }
+
+  void extend(cudaStream_t stream, unsigned long long capture) {
+    check(cudaEventRecord(last_, stream), "record an event");
+    stream_ = stream;
+    capture_ = capture;
+  }
+
+  [[nodiscard]] bool idle() const { return finished(cudaEventQuery(last_)); }
+
+ private:
+  cudaEvent_t last_ = nullptr;
+  std::optional<cudaStream_t> stream_;
+  unsigned long long capture_ = 0;
+};
+
+/// Events do not reach into a graph, so captured calls have a chain of their own.
+struct Chains {
+  Chain eager;
+  Chain captured;
+};
+
+/// What a device needs before its kernels may read what a network card wrote to its memory.
+struct RemoteWrites {
+  bool possible = false;
+  bool need_flush = false;
+
+  static RemoteWrites of(const cudaDeviceProp& properties) {
+    const bool ordered = properties.gpuDirectRDMAWritesOrdering >= cudaGPUDirectRDMAWritesOrderingOwner;
+    const bool flushes =
+        (properties.gpuDirectRDMAFlushWritesOptions & cudaFlushGPUDirectRDMAWritesOptionHost) != 0;
+    const bool supported = properties.gpuDirectRDMASupported != 0;
+    return {supported && (ordered || flushes), supported && !ordered};
+  }
+};
+
+class CudaBackend final : public Backend {
+ public:
+  /// The device must be current.
+  explicit CudaBackend(int device) : device_(device) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device), "query the device");
+    Checker("Group", device)
+        .require(properties.major >= 8, "device ", device_name(device), " has compute capability ",
+                 properties.major, ".", properties.minor, "; the least is 8.0");
+    std::memcpy(info_.uuid.data(), properties.uuid.bytes, info_.uuid.size());
+    info_.memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem);
+    info_.sms = properties.multiProcessorCount;
+    scratch_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
+    load_kernels({barrier_entry(), plan_entry(), census_entry(), dispatch_entry(false), dispatch_entry(true),
+                  combine_entry(protocol::kBf16), combine_entry(protocol::kFp16),
+                  combine_entry(protocol::kFp32), gather_entry(), pipeline_entry(), fetch_entry()});
+    remote_writes_ = RemoteWrites::of(properties);
+  }
+
+  [[nodiscard]] DeviceInfo info() const override { return info_; }
+
+  void join(const Neighbours& neighbours) override {
+    free_retired_memory();
+    readers_ = neighbours.devices_in_process;
+    if (readers_.size() > 1) guard_.emplace();
+    std::ranges::sort(readers_);
+    readers_.erase(std::ranges::unique(readers_).begin(), readers_.end());
+  }
+
+  std::shared_ptr<Mapping> reserve(std::int64_t bytes) override {
+    return reserve_device_memory(device_, readers_, bytes);
+  }
+  std::shared_ptr<protocol::HostLink> make_host_link() override { return make_pinned_link(device_); }
+
+  void initialise(std::byte* base, const protocol::Region& region,
+                  std::span<std::byte* const> bases) override {
+    const DeviceScope scope(device_);
+    const char* action = "initialise device memory";
+    check(cudaMemsetAsync(base, 0, region.window, cudaStreamPerThread), action);
+    check(cudaMemcpyAsync(base + region.bases, static_cast<const void*>(bases.data()), bases.size_bytes(),
+                          cudaMemcpyHostToDevice, cudaStreamPerThread),
+          action);
+    check(cudaStreamSynchronize(cudaStreamPerThread), action);
+  }
+
+  void span_nodes(const protocol::net::Fabric& fabric, std::byte* place,
+                  std::span<const std::byte> image) override {
+    const DeviceScope scope(device_);
+    fabric_ = fabric;
+    load_kernels({net_barrier_entry(), net_plan_entry(), net_dispatch_entry(false), net_dispatch_entry(true),
+                  net_combine_entry(protocol::kBf16), net_combine_entry(protocol::kFp16),
+                  net_combine_entry(protocol::kFp32)});
+    const char* action = "initialise device memory";
+    check(cudaMemcpyAsync(place, image.data(), image.size(), cudaMemcpyHostToDevice, cudaStreamPerThread),
+          action);
+    check(cudaStreamSynchronize(cudaStreamPerThread), action);
+  }
+
+  [[nodiscard]] std::shared_ptr<void> allocate_host(std::int64_t bytes) const override {
+    return allocate_pinned(device_, bytes);
+  }
+
+  [[nodiscard]] std::shared_ptr<void> expose(std::shared_ptr<void> memory,
+                                             std::int64_t bytes) const override {
+    return pin(device_, std::move(memory), bytes);
+  }
+
+  void with_device(const std::function<void()>& work) const override {
+    const DeviceScope scope(device_);
+    work();
+  }
+
+  [[nodiscard]] bool accepts_rdma() const override { return remote_writes_.possible; }
+
+  // Only this device's kernels read what the network writes, so its own scope is enough.
+  [[nodiscard]] bool order_remote_writes() const override {
+    return !remote_writes_.need_flush ||
+           cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
+                                              cudaFlushGPUDirectRDMAWritesToOwner) == cudaSuccess;
+  }
+
+  void launch(const Call& call, int blocks, Stream stream) override {
+    const int operation = call.header.shape.operation;
+    const bool only_signals = protocol::is_barrier(operation) || operation == protocol::kAllGather;
+    in_order(collectives_, stream, [&] {
+      start(entry_for(call), call, blocks, only_signals ? kBlockThreads : threads_for(call),
+            only_signals ? reserved_bytes(call) : scratch_bytes_, stream, starts_early_);
+    });
+  }
+
+  void launch(const protocol::LaneCall& call, int blocks, Stream stream) override {
+    // A single warp that only waits leaves its SM to other kernels.
+    const int threads = (call.steps & protocol::kMoveBytes) != 0 ? kBlockThreads : 32;
+    in_order(queues_.at(call.aside.queue), stream,
+             [&] { start(pipeline_entry(), call, blocks, threads, 0, stream, false); });
+  }
+
+  void launch(const protocol::FetchCall& call, int blocks, Stream stream) override {
+    in_order(queues_.at(call.aside.queue), stream,
+             [&] { start(fetch_entry(), call, blocks, kBlockThreads, 0, stream, false); });
+  }
+
+  void launch(const protocol::Census& census, Stream stream) override {
+    constexpr int kThreads = 128;
+    const DeviceScope scope(device_);
+    check(cudaMemsetAsync(census.per_expert, 0, sizeof(int) * census.experts, as_cuda(stream)),
+          "clear the counts");
+    check(cudaMemsetAsync(census.per_rank, 0, sizeof(int) * census.ranks, as_cuda(stream)),
+          "clear the counts");
+    const int blocks = std::clamp(protocol::ceil_div(census.tokens, kThreads), 1, info_.sms);
+    start(census_entry(), census, blocks, kThreads, 4 * (census.experts + census.ranks), stream, false);
+  }
+
+  void copy(void* to, const void* from, std::int64_t bytes, Stream stream) override {
+    if (bytes == 0) return;
+    const DeviceScope scope(device_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, as_cuda(stream)), "copy memory");
+  }
+
+  // Within one device, an ordinary copy is a kernel. Only a batch can ask for the copy engines, which drivers
+  // grant from CUDA 13.1 on, and a batch cannot be captured.
+  void copy_without_sms(void* to, const void* from, std::int64_t bytes, Stream stream) override {
+    if (bytes == 0 || capturing(stream)) return copy(to, from, bytes, stream);
+    const DeviceScope scope(device_);
+    // Nor can it take the legacy stream, which keeps its order with the thread's own.
+    const bool legacy = stream == nullptr || as_cuda(stream) == cudaStreamLegacy;
+    check(copy_as_batch(to, from, bytes, legacy ? cudaStreamPerThread : as_cuda(stream)), "copy memory");
+  }
+
+  [[nodiscard]] bool capturing(Stream stream) const override {
+    const DeviceScope scope(device_);
+    return capture_of(stream) != 0;
+  }
+
+  [[nodiscard]] bool idle() const override {
+    const DeviceScope scope(device_);
+    return collectives_.eager.idle();
+  }
+
+  [[nodiscard]] bool queues_idle() const override {
+    const DeviceScope scope(device_);
+    return std::ranges::all_of(queues_, [](const Chains& queue) { return queue.eager.idle(); });
+  }
+
+  [[nodiscard]] bool idle(Stream stream) const override {
+    const DeviceScope scope(device_);
+    return finished(cudaStreamQuery(as_cuda(stream)));
+  }
+
+ private:
+  /// A kernel loaded at its first launch could wait behind a peer's, which waits for it.
+  void load_kernels(std::initializer_list<const void*> entries) {
+    for (const void* entry : entries) {
+      cudaFuncAttributes attributes{};
+      check(cudaFuncGetAttributes(&attributes, entry), "load the kernels");
+      starts_early_ = attributes.ptxVersion >= 90;
+      check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, scratch_bytes_),
+            "load the kernels");
+    }
+  }
+
+  static unsigned long long capture_of(Stream stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    check(cudaStreamGetCaptureInfo(as_cuda(stream), &status, &id), "query the stream");
+    return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+  }
+
+  template <class Launch>
+  void in_order(Chains& chains, Stream stream, Launch launch) {
+    const DeviceScope scope(device_);
+    const unsigned long long capture = capture_of(stream);
+    Chain& chain = capture == 0 ? chains.eager : chains.captured;
+    chain.wait_for_last(as_cuda(stream), capture);
+    launch();
+    chain.extend(as_cuda(stream), capture);
+  }
+
+  [[nodiscard]] const void* entry_for(const Call& call) const {
+    const auto element = static_cast<protocol::Element>(call.element);
+    const bool casts = call.header.shape.cast != 0;
+    if (protocol::is_barrier(call.header.shape.operation))
+      return fabric_ ? net_barrier_entry() : barrier_entry();
+    switch (call.header.shape.operation) {
+      case protocol::kAllGather:
+        return gather_entry();
+      case protocol::kPlan:
+        return fabric_ ? net_plan_entry() : plan_entry();
+      case protocol::kCombine:
+        return fabric_ ? net_combine_entry(element) : combine_entry(element);
+      default:
+        return fabric_ ? net_dispatch_entry(casts) : dispatch_entry(casts);
+    }
+  }
+
+  static int reserved_bytes(const Call& call) {
+    return protocol::Scratch::of(call.ranks, call.tables.routes).work;
+  }
+
+  /// Fewer warps run where shared memory is too small to give each its columns and a useful buffer.
+  [[nodiscard]] int threads_for(const Call& call) const {
+    constexpr int kLeastBuffer = 4096;
+    const int per_warp = protocol::column_scratch_bytes(call.header.shape.top_k) + kLeastBuffer;
+    return std::min(kBlockThreads, (scratch_bytes_ - reserved_bytes(call)) / per_warp * 32);
+  }
+
+  /// An `early` kernel is set up while the one before it ends, and waits for that itself.
+  template <class Argument>
+  void start(const void* entry, Argument argument, int blocks, int threads, int shared_bytes, Stream stream,
+             bool early) {
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{dim3(blocks),    dim3(threads), static_cast<std::size_t>(shared_bytes),
+                                    as_cuda(stream), &overlap,      early ? 1U : 0U};
+    // Only the kernels that span nodes read the second.
+    std::array<void*, 2> arguments{&argument, fabric_ ? &*fabric_ : nullptr};
+    check(cudaLaunchKernelExC(&config, entry, arguments.data()), "launch a kernel");
+  }
+
+  int device_;
+  DeviceInfo info_{};
+  int scratch_bytes_ = 0;
+  bool starts_early_ = false;
+  RemoteWrites remote_writes_;
+  std::optional<protocol::net::Fabric> fabric_;
+  std::vector<int> readers_;
+  std::optional<ThreadRankGuard> guard_;
+  Chains collectives_;
+  std::array<Chains, protocol::kQueues> queues_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+bool has_cuda_backend() { return true; }
+
+std::unique_ptr<Backend> make_cuda_backend(int device) {
+  const cuda::DeviceScope scope(device);
+  return std::make_unique<cuda::CudaBackend>(device);
+}
+
+}  // namespace tokenferry

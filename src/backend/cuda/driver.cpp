@@ -1,0 +1,92 @@
+#include "backend/cuda/driver.hpp"
+
+#include <array>
+#include <atomic>
+
+#include "base/checks.hpp"
+
+namespace tokenferry::cuda {
+namespace {
+
+constexpr int kMaxDevices = 256;
+
+template <class Function>
+void look_up(Function& function, const char* name) {
+  constexpr unsigned kInterfaceVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableDefault),
+        "load the CUDA driver");
+  if (address == nullptr) throw Error(ErrorCode::kSystem, text("the CUDA driver has no ", name));
+  function = reinterpret_cast<Function>(address);
+}
+
+Driver load_driver() {
+  Driver loaded{};
+  look_up(loaded.error_string, "cuGetErrorString");
+  look_up(loaded.device_get, "cuDeviceGet");
+  look_up(loaded.retain_context, "cuDevicePrimaryCtxRetain");
+  look_up(loaded.push_context, "cuCtxPushCurrent");
+  look_up(loaded.pop_context, "cuCtxPopCurrent");
+  look_up(loaded.reserve, "cuMemAddressReserve");
+  look_up(loaded.unreserve, "cuMemAddressFree");
+  look_up(loaded.create, "cuMemCreate");
+  look_up(loaded.release, "cuMemRelease");
+  look_up(loaded.map, "cuMemMap");
+  look_up(loaded.unmap, "cuMemUnmap");
+  look_up(loaded.set_access, "cuMemSetAccess");
+  look_up(loaded.export_handle, "cuMemExportToShareableHandle");
+  look_up(loaded.import_handle, "cuMemImportFromShareableHandle");
+  return loaded;
+}
+
+/// The context that the runtime and frameworks use too. It is kept for the life of the process.
+CUcontext primary_context(int index) {
+  static std::array<std::atomic<CUcontext>, kMaxDevices> contexts{};
+  Checker("Group", index).range("device", index, 0, kMaxDevices - 1);
+  CUcontext context = contexts.at(index);
+  if (context == nullptr) {
+    CUdevice device = 0;
+    check(driver().device_get(&device, index), text("find the device cuda:", index).c_str());
+    check(driver().retain_context(&context, device), "start CUDA");
+    contexts.at(index) = context;
+  }
+  return context;
+}
+
+[[noreturn]] void fail(bool out_of_memory, const char* action, const char* reason) {
+  throw Error(out_of_memory ? ErrorCode::kOutOfMemory : ErrorCode::kSystem,
+              text("could not ", action, ": ", reason));
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail(status == cudaErrorMemoryAllocation, action, cudaGetErrorString(status));
+}
+
+void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  driver().error_string(status, &reason);
+  fail(status == CUDA_ERROR_OUT_OF_MEMORY, action, reason == nullptr ? "unknown CUDA error" : reason);
+}
+
+const Driver& driver() {
+  static const Driver loaded = load_driver();
+  return loaded;
+}
+
+DeviceScope::DeviceScope(int device) : driver_(driver()) {
+  check(driver_.push_context(primary_context(device)), "select the device");
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+}
+
+DeviceScope::~DeviceScope() {
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+  CUcontext popped = nullptr;
+  driver_.pop_context(&popped);
+}
+
+}  // namespace tokenferry::cuda

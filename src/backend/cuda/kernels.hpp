@@ -1,0 +1,30 @@
+// The kernels, as addresses for cudaLaunchKernel. They take their arguments by value.
+#pragma once
+
+#include "wire/call.hpp"
+
+namespace tokenferry::cuda {
+
+inline constexpr int kBlockThreads = 512;
+
+/// These take a protocol::Call.
+const void* barrier_entry();
+const void* gather_entry();
+const void* plan_entry();
+const void* dispatch_entry(bool casts);
+const void* combine_entry(protocol::Element element);
+
+/// These take a protocol::Call and a protocol::net::Fabric.
+const void* net_barrier_entry();
+const void* net_plan_entry();
+const void* net_dispatch_entry(bool casts);
+const void* net_combine_entry(protocol::Element element);
+
+/// These take a protocol::LaneCall and a protocol::FetchCall.
+const void* pipeline_entry();
+const void* fetch_entry();
+
+/// Takes a protocol::Census, and needs a shared int32 per expert and rank.
+const void* census_entry();
+
+}  // namespace tokenferry::cuda

@@ -1,0 +1,22 @@
+#include "backend/cuda/kernels.hpp"
+#include "backend/cuda/machine.cuh"
+#include "kernels/internode/combine.hpp"
+
+namespace tokenferry::cuda {
+
+template <protocol::Element kElement>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    net_combine_kernel(const __grid_constant__ protocol::Call call,
+                       const __grid_constant__ protocol::net::Fabric fabric) {
+  Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+  protocol::Exchange ex(machine, call);
+  protocol::net::Combine<Machine, kElement>(ex, fabric).run();
+}
+
+const void* net_combine_entry(protocol::Element element) {
+  if (element == protocol::kBf16) return reinterpret_cast<const void*>(net_combine_kernel<protocol::kBf16>);
+  if (element == protocol::kFp16) return reinterpret_cast<const void*>(net_combine_kernel<protocol::kFp16>);
+  return reinterpret_cast<const void*>(net_combine_kernel<protocol::kFp32>);
+}
+
+}  // namespace tokenferry::cuda

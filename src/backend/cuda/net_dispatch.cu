@@ -1,0 +1,40 @@
+#include "backend/cuda/kernels.hpp"
+#include "backend/cuda/machine.cuh"
+#include "kernels/internode/dispatch.hpp"
+#include "kernels/internode/plan.hpp"
+
+namespace tokenferry::cuda {
+
+using protocol::Call;
+using protocol::net::Fabric;
+
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    net_barrier_kernel(const __grid_constant__ Call call, const __grid_constant__ Fabric fabric) {
+  Machine machine(0, 1);
+  protocol::Exchange ex(machine, call);
+  protocol::net::run_barrier(ex, fabric);
+}
+
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    net_plan_kernel(const __grid_constant__ Call call, const __grid_constant__ Fabric fabric) {
+  Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+  protocol::Exchange ex(machine, call);
+  protocol::net::run_plan(ex, fabric);
+}
+
+template <bool kCasts>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    net_dispatch_kernel(const __grid_constant__ Call call, const __grid_constant__ Fabric fabric) {
+  Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+  protocol::Exchange ex(machine, call);
+  protocol::net::Dispatch<Machine, kCasts>(ex, fabric).run();
+}
+
+const void* net_barrier_entry() { return reinterpret_cast<const void*>(net_barrier_kernel); }
+const void* net_plan_entry() { return reinterpret_cast<const void*>(net_plan_kernel); }
+
+const void* net_dispatch_entry(bool casts) {
+  return reinterpret_cast<const void*>(casts ? net_dispatch_kernel<true> : net_dispatch_kernel<false>);
+}
+
+}  // namespace tokenferry::cuda

@@ -1,0 +1,64 @@
+#include "base/checks.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <span>
+#include <system_error>
+
+namespace tokenferry {
+namespace {
+
+std::string sizes_name(std::span<const std::int64_t> sizes) {
+  std::string name;
+  for (const std::int64_t size : sizes) {
+    if (!name.empty()) name += ", ";
+    name += size == Checker::kAny ? "any" : std::to_string(size);
+  }
+  return text("[", name, "]");
+}
+
+}  // namespace
+
+std::string device_name(int device) { return device == kCpu ? "cpu" : text("cuda:", device); }
+
+std::string shape_name(const Tensor& tensor) {
+  return sizes_name(std::span(tensor.shape).first(tensor.dims));
+}
+
+void throw_errno(const char* action) {
+  const int number = errno;
+  throw Error(number == ENOMEM ? ErrorCode::kOutOfMemory : ErrorCode::kSystem,
+              text("could not ", action, ": ", std::system_category().message(number)));
+}
+
+void Checker::device(const char* name, const Tensor& tensor) const {
+  require(static_cast<bool>(tensor), name, " is missing");
+  if (tensor.device != device_) {
+    fail(name, " is on device ", device_name(tensor.device), "; expected ", device_name(device_));
+  }
+  for (int dim = 0; dim < tensor.dims; ++dim) {
+    require(tensor.shape.at(dim) >= 0 && tensor.strides.at(dim) >= 0, name, " has a negative size or stride");
+  }
+  require(tensor.data != nullptr || tensor.span_bytes() == 0, name, " has no data");
+}
+
+void Checker::dtype(const char* name, const Tensor& tensor, std::initializer_list<DType> allowed) const {
+  if (std::ranges::find(allowed, tensor.dtype) != allowed.end()) return;
+  std::string names;
+  for (const DType dtype : allowed) names += (names.empty() ? "" : " or ") + dtype.name();
+  fail(name, " has dtype ", tensor.dtype.name(), "; expected ", names);
+}
+
+void Checker::shape(const char* name, const Tensor& tensor,
+                    std::initializer_list<std::int64_t> expected) const {
+  const auto fits = [](std::int64_t size, std::int64_t wanted) { return wanted == kAny || size == wanted; };
+  if (!std::ranges::equal(std::span(tensor.shape).first(tensor.dims), expected, fits)) {
+    fail(name, " has shape ", shape_name(tensor), "; expected ", sizes_name(expected));
+  }
+}
+
+void Checker::dense(const char* name, const Tensor& tensor) const {
+  require(tensor.is_dense(), name, " must be contiguous");
+}
+
+}  // namespace tokenferry

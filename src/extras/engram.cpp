@@ -1,0 +1,224 @@
+#include "extras/engram.hpp"
+
+#include <cstring>
+
+#include "extras/host_table.hpp"
+#include "net/network.hpp"
+#include "net/row_service.hpp"
+#include "ops/operands.hpp"
+
+namespace tokenferry {
+
+using protocol::FetchCall;
+
+struct Tables {
+  /// A fetch whose rows from other nodes have yet to be collected.
+  struct Pending {
+    FetchCall call;
+    Stream stream;
+    std::int64_t ticket;
+  };
+
+  std::vector<std::shared_ptr<HostTable>> mapped;  // By rank.
+  std::shared_ptr<void> block;                     // The queue's state and the tables' addresses.
+  std::optional<net::Attachment> attachment;
+  FetchCall call{};
+  DType dtype;
+  std::int64_t result_budget = 0;
+  std::optional<Pending> pending;
+};
+
+namespace tables {
+namespace {
+
+using protocol::round_up;
+
+enum Word : std::uint8_t { kEntries, kHidden, kElementBytes, kSerial, kAnnex };
+
+int blocks_for(const Engine& engine, const FetchCall& call) {
+  return static_cast<int>(std::min<std::int64_t>(call.items + 1, engine.default_sms));
+}
+
+void collect(const Engine& engine, const Membership& member, std::optional<Stream> stream = {}) {
+  if (!member.tables) return;
+  if (const auto pending = std::exchange(member.tables->pending, {}))
+    member.backend->launch(pending->call, blocks_for(engine, pending->call),
+                           stream.value_or(pending->stream));
+}
+
+class Writer {
+ public:
+  Writer(Engine::Turn& turn, Stream stream)
+      : turn_(turn), engine_(turn.engine), member_(turn.member()), stream_(stream) {}
+
+  void run(const Tensor& rows, std::int64_t result_budget) {
+    const std::int64_t bytes = rows.span_bytes();
+    collect(engine_, member_);
+    turn_.settle();
+    // Writing a table of the same size again takes no more memory.
+    own_ = member_.tables ? member_.tables->mapped[engine_.rank] : nullptr;
+    if (!own_ || own_->bytes != bytes) own_ = HostTable::create(*member_.backend, bytes);
+    member_.peers->offer_table(own_->serial, own_->descriptor);
+    const Note note{rows.shape[0], rows.shape[1], rows.dtype.bytes(), own_->serial,
+                    member_.network ? member_.network->new_key() : 0};
+    // If a meeting is in doubt, a peer may be writing its table.
+    const auto drop_tables = [this] { member_.tables.reset(); };
+    const Notes notes = turn_.meet(protocol::kTableWrite, note, drop_tables, true);
+    turn_.require_agreement(notes,
+                            {"the rows of storage", "the columns of storage", "storage's element size"});
+
+    // No rank fetches between the two meetings. If the second fails, none has a table.
+    const std::shared_ptr<Tables> old = std::exchange(member_.tables, nullptr);
+    member_.backend->copy(own_->on_host(), rows.data, bytes, stream_);
+    tables_->dtype = rows.dtype;
+    tables_->result_budget = result_budget;
+    FetchCall& call = tables_->call;
+    call.rank = engine_.rank;
+    call.ranks = engine_.ranks;
+    call.entries = rows.shape[0];
+    call.row_bytes = static_cast<int>(rows.shape[1] * rows.dtype.bytes());
+    for (int rank = 0; rank < engine_.ranks; ++rank)
+      tables_->mapped.push_back(map(rank, notes[rank], old ? old->mapped[rank] : nullptr));
+    upload_addresses();
+    if (member_.network) serve(notes);
+    turn_.meet(protocol::kTableWrite, {}, drop_tables);
+    member_.tables = tables_;
+  }
+
+ private:
+  std::shared_ptr<HostTable> map(int rank, const std::optional<Note>& note, std::shared_ptr<HostTable> old) {
+    if (!note || !engine_.nodes.together(rank, engine_.rank)) return nullptr;
+    const std::int64_t serial = (*note)[kSerial];
+    if (member_.peers->in_process(rank)) {
+      if (std::shared_ptr<HostTable> table = HostTable::find(serial)) return table;
+    } else {
+      // It was sent before the meeting.
+      const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+      Descriptor memory = member_.peers->take_table(rank, serial, deadline);
+      if (old && old->serial == serial) return old;
+      if (memory)
+        return std::make_shared<HostTable>(*member_.backend, std::move(memory), serial, own_->bytes);
+    }
+    throw Error(ErrorCode::kPeerError, text("[engram_write] the table of rank ", rank, " did not reach rank ",
+                                            engine_.rank, "; see that rank's error, and check `ulimit -n`"));
+  }
+
+  void upload_addresses() {
+    constexpr std::size_t kStateWords = sizeof(protocol::QueueState) / sizeof(std::byte*);
+    image_.assign(kStateWords, nullptr);
+    for (const auto& table : tables_->mapped) image_.push_back(table ? table->for_calls() : nullptr);
+    const auto bytes = std::ssize(std::as_bytes(std::span(image_)));
+    tables_->block = member_.arena->allocate(bytes);
+    member_.backend->copy(tables_->block.get(), static_cast<const void*>(image_.data()), bytes, stream_);
+    tables_->call.aside.state = static_cast<protocol::QueueState*>(tables_->block.get());
+    tables_->call.tables = static_cast<const std::byte**>(tables_->block.get()) + kStateWords;
+  }
+
+  void serve(const Notes& notes) {
+    FetchCall& call = tables_->call;
+    net::RowService::Setup setup{};
+    setup.rank = engine_.rank;
+    for (int rank = 0; rank < engine_.ranks; ++rank) {
+      setup.keys.push_back(static_cast<std::uint32_t>(notes[rank].value_or(Note{})[kAnnex]));
+      setup.remote.push_back(!engine_.nodes.together(rank, engine_.rank));
+    }
+    setup.entries = call.entries;
+    setup.row_bytes = call.row_bytes;
+    setup.most_items = tables_->result_budget / call.row_bytes;
+    setup.table = {own_, own_->on_host()};
+    const std::int64_t asked = engine_.ranks * std::int64_t{sizeof(protocol::net::Flag)};
+    const auto inbox = round_up<std::int64_t>(asked + setup.most_items * 8, 128);
+    setup.host_memory = member_.backend->allocate_host(inbox + tables_->result_budget);
+    auto* memory = static_cast<std::byte*>(setup.host_memory.get());
+    std::memset(memory, 0, asked);
+    setup.flags = call.flags = protocol::at<protocol::net::Flag>(memory, 0);
+    setup.asked = call.asked = protocol::at<std::int64_t>(memory, asked);
+    setup.inbox = call.inbox = memory + inbox;
+    call.annex = setup.keys[engine_.rank];
+    tables_->attachment.emplace(member_.network, call.annex,
+                                std::make_shared<net::RowService>(std::move(setup)));
+  }
+
+  Engine::Turn& turn_;
+  Engine& engine_;
+  Membership& member_;
+  Stream stream_;
+  std::shared_ptr<HostTable> own_;
+  std::shared_ptr<Tables> tables_ = std::make_shared<Tables>();
+  std::vector<const std::byte*> image_;
+};
+
+void add_scales(const Checker& check, const Operands& operands, FetchCall& call) {
+  const Tensor& scales = operands.scales;
+  check.tensor("sf", scales, {}, {call.ranks * call.entries, Checker::kAny});
+  check.require(scales.dtype.bytes() == 4, "sf has dtype ", scales.dtype, "; expected four bytes");
+  check.range("the columns of sf", scales.shape[1], 0, kMaxRowBytes);
+  check.tensor("the fetched sf", operands.out_scales, {scales.dtype},
+               {operands.indices.shape[0], call.columns * scales.shape[1]});
+  call.scales = matrix_of(scales);
+  call.out_scales = matrix_of(operands.out_scales);
+  call.scale_count = static_cast<int>(scales.shape[1]);
+}
+
+}  // namespace
+
+void write(Engine& engine, const Tensor& rows, std::int64_t table_budget, std::int64_t result_budget,
+           Stream stream) {
+  Engine::Turn turn(engine, "engram_write", stream);
+  const Checker check("engram_write", rows.device == kCpu ? kCpu : engine.device);
+  check.tensor("storage", rows, {}, {Checker::kAny, Checker::kAny});
+  check.dense("storage", rows);
+  check.range("a row of storage, in bytes,", rows.shape[1] * rows.dtype.bytes(), 1, kMaxRowBytes);
+  check.require(rows.span_bytes() <= table_budget, "storage has ", rows.span_bytes(),
+                " bytes but num_cpu_bytes is ", table_budget);
+  check.range("num_bytes - num_cpu_bytes", result_budget, 0, kMostBytes);
+  Writer(turn, stream).run(rows, result_budget);
+}
+
+std::int64_t fetch(Engine& engine, const Operands& operands, Stream stream) {
+  static std::atomic<std::int64_t> last_ticket = 0;
+  const Engine::AsideTurn turn(engine, "engram_fetch");
+  const Checker& check = turn.check;
+  const Membership& member = turn.member();
+  if (!member.tables) check.fail("no engram_write has succeeded on this buffer");
+  Tables& tables = *member.tables;
+  const Tensor& indices = operands.indices;
+  check.tensor("indices", indices, {kInt32, kInt64}, {Checker::kAny, Checker::kAny});
+  FetchCall call = tables.call;
+  call.aside = turn.new_call(protocol::kTableFetch, protocol::kFetches, tables.call.aside.state);
+  call.half = protocol::kSend;
+  call.indices = matrix_of(indices);
+  call.index_bytes = indices.dtype.bytes();
+  call.columns = indices.shape[1];
+  call.items = indices.shape[0] * call.columns;
+  check.require(call.items <= tables.result_budget / call.row_bytes, "the result has ", call.items,
+                " rows of ", call.row_bytes, " bytes but num_bytes - num_cpu_bytes is ",
+                tables.result_budget);
+  check.tensor("the fetched data", operands.out, {tables.dtype},
+               {indices.shape[0], call.columns * call.row_bytes / tables.dtype.bytes()});
+  check.dense("the fetched data", operands.out);
+  call.out = operands.out.as<std::byte>();
+  if (operands.scales) add_scales(check, operands, call);
+
+  collect(engine, member);  // There is one inbox.
+  turn.raise_failure();
+  member.backend->launch(call, blocks_for(engine, call), stream);
+  turn.raise_failure();
+  const std::int64_t ticket = ++last_ticket;
+  call.half = protocol::kReceive;
+  if (call.annex != 0) tables.pending = {call, stream, ticket};
+  return ticket;
+}
+
+void finish(Engine& engine, std::int64_t ticket, Stream stream) {
+  const Engine::AsideTurn turn(engine, "engram_fetch");
+  const Membership& member = turn.member();
+  if (member.tables) {
+    const auto& pending = member.tables->pending;
+    if (pending && pending->ticket == ticket) collect(engine, member, stream);
+  }
+  turn.raise_failure();
+}
+
+}  // namespace tables
+}  // namespace tokenferry

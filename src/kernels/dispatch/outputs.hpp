@@ -1,0 +1,206 @@
+// The small outputs of dispatch: ids, weights and the origin of each row; and the rows that nobody sends.
+#pragma once
+
+#include "kernels/plan/token_routes.hpp"
+#include "kernels/sync/rounds.hpp"
+
+namespace tokenferry::protocol {
+
+/// Where a row and its scales lie on a rank.
+TF_DEVICE Spot spot_in(std::byte* base, const Target& target, const Divisor& by_stride, int row) {
+  int64_t scales = target.scales + row * target.scale_row_step;
+  if (target.scale_group_gap != 0) scales += by_stride.divide(row) * target.scale_group_gap;
+  return {base + (target.x + row * target.x_step), base + scales, target.scale_step};
+}
+
+/// One token, as seen by the rank that delivers it.
+struct Delivery {
+  int source;
+  int token;
+  Matrix weights;  // Its own row.
+  Matrix aux_weights;
+};
+
+/// Writes the small outputs of a token to every rank on which `columns` has a row for it.
+template <class Machine>
+class OutputWriter {
+ public:
+  TF_DEVICE OutputWriter(Columns<Machine>& columns, const Delivery& delivery)
+      : ex_(columns.ex), columns_(columns), delivery_(delivery) {}
+
+  TF_DEVICE void run(bool any_sources) {
+    write_per_row();
+    if (ex_.shape.by_expert != 0 && !any_sources) return;
+    const int ranks = columns_.select([&](int column) {
+      return columns_.token_rows[column] >= 0 && columns_.routes[column].lead == column;
+    });
+    const bool with_weights =
+        ex_.shape.by_expert == 0 && greater(ex_.shape.weight_width, ex_.shape.aux_width) != 0;
+    TF_ROLLED
+    for (int index = ex_.m.lane(); index < ranks * columns_.count; index += Machine::kLanes) {
+      const int position = ex_.call.by_top_k.divide(index);
+      const int column = index - position * columns_.count;
+      const int lead = columns_.list[position];
+      const Weights weights = with_weights && ex_.shape.from_map == 0 ? weights_at(column) : Weights{};
+      write_column(lead, column);
+      if (with_weights && ex_.shape.from_map == 0)
+        write_weights(lead, column, weights, goes_to(column, columns_.routes[lead].rank));
+    }
+    if (with_weights && ex_.shape.from_map != 0) write_dense_weights(ranks);
+  }
+
+ private:
+  struct Weights {
+    float main;
+    float aux;
+  };
+
+  [[nodiscard]] TF_DEVICE Weights weights_at(int index) const {
+    return {ex_.shape.weight_width != 0 ? delivery_.weights.get<float>(0, index) : 0.0F,
+            ex_.shape.aux_width != 0 ? delivery_.aux_weights.get<float>(0, index) : 0.0F};
+  }
+
+  TF_DEVICE void write_dense_weights(int ranks) const {
+    TF_ROLLED
+    for (int expert = ex_.m.lane(); expert < ex_.shape.experts; expert += Machine::kLanes) {
+      const Weights weights = weights_at(expert);
+      int rank = -1;
+      TF_ROLLED
+      for (int column = 0; column < columns_.used; ++column) {
+        if (columns_.routes[column].expert == expert) rank = columns_.routes[column].rank;
+      }
+      TF_ROLLED
+      for (int position = 0; position < ranks; ++position) {
+        const int lead = columns_.list[position];
+        write_weights(lead, expert, weights, columns_.routes[lead].rank == rank);
+      }
+    }
+  }
+
+  [[nodiscard]] TF_DEVICE bool goes_to(int column, int rank) const {
+    return columns_.routes[column].expert >= 0 && columns_.routes[column].rank == rank;
+  }
+
+  TF_DEVICE void write_per_row() const {
+    TF_ROLLED
+    for (int column = ex_.m.lane(); column < columns_.used; column += Machine::kLanes) {
+      const int row = columns_.row(column);
+      if (row < 0 || columns_.owner(column) != column) continue;
+      std::byte* base = ex_.base(columns_.routes[column].rank);
+      const Target& target = ex_.peers[columns_.routes[column].rank].target;
+      if (target.origins != 0) {
+        int32_t* origins = at<int32_t>(base, target.origins) + row;
+        origins[0] = delivery_.token;
+        origins[target.origin_rows] = delivery_.source * 256 + column;
+      }
+      if (ex_.shape.by_expert == 0) continue;
+      const Weights weights = weights_at(columns_.weight_index(column));
+      if (target.weights != 0) at<float>(base, target.weights)[row] = weights.main;
+      if (target.aux_weights != 0) at<float>(base, target.aux_weights)[row] = weights.aux;
+    }
+  }
+
+  TF_DEVICE void write_column(int lead, int column) const {
+    const int rank = columns_.routes[lead].rank;
+    const int64_t row = columns_.token_rows[lead];
+    std::byte* base = ex_.base(rank);
+    const Target& target = ex_.peers[rank].target;
+    const bool here = goes_to(column, rank);
+    if (target.ids != 0) {
+      const int id = here ? columns_.routes[column].expert - ex_.call.placement.first_expert(rank) : -1;
+      const int64_t entry = row * columns_.count + column;
+      if (target.id_bytes == 8) {
+        at<int64_t>(base, target.ids)[entry] = id;
+      } else {
+        at<int32_t>(base, target.ids)[entry] = id;
+      }
+    }
+    if (target.sources == 0) return;
+    int32_t* sources = at<int32_t>(base, target.sources) + row * (columns_.count + 2);
+    sources[2 + column] = here ? columns_.expert_rows[column] : -1;
+    if (column != lead) return;
+    int last = columns_.used - 1;
+    while (!goes_to(last, rank)) --last;
+    sources[0] = delivery_.source * target.source_stride + delivery_.token;
+    sources[1] = delivery_.source * columns_.count + last;
+  }
+
+  /// `here` is whether this entry belongs to a choice on the rank of `lead`.
+  TF_DEVICE void write_weights(int lead, int index, Weights weights, bool here) const {
+    const int rank = columns_.routes[lead].rank;
+    const Target& target = ex_.peers[rank].target;
+    if (!here && target.mask_weights != 0) weights = {};
+    const int64_t entry =
+        int64_t{columns_.token_rows[lead]} * greater(ex_.shape.weight_width, ex_.shape.aux_width) + index;
+    if (target.weights != 0) at<float>(ex_.base(rank), target.weights)[entry] = weights.main;
+    if (target.aux_weights != 0) at<float>(ex_.base(rank), target.aux_weights)[entry] = weights.aux;
+  }
+
+  const Exchange<Machine>& ex_;
+  Columns<Machine>& columns_;
+  const Delivery& delivery_;
+};
+
+/// All threads set the ids of this rank's rows from `first` on to -1.
+template <class Machine>
+TF_DEVICE void clear_ids(const Exchange<Machine>& ex, int first) {
+  const Target& target = ex.call.header.target;
+  if (target.ids == 0) return;
+  const int64_t row_words = ex.shape.top_k * target.id_bytes / 4;
+  int32_t* words = at<int32_t>(ex.call.base, target.ids);
+  TF_ROLLED
+  for (int64_t word = first * row_words + ex.m.block() * ex.m.threads() + ex.m.thread();
+       word < target.token_limit * row_words; word += ex.m.blocks() * ex.m.threads()) {
+    words[word] = -1;
+  }
+}
+
+/// A warp zeroes one of this rank's rows, with its scales and weights.
+template <class Machine>
+TF_DEVICE void zero_row(const Exchange<Machine>& ex, int row) {
+  const Call& call = ex.call;
+  const Target& target = call.header.target;
+  const Spot spot = spot_in(call.base, target, call.by_stride, row);
+  ex.m.zero(spot.row, call.row_bytes);
+  TF_ROLLED
+  for (int byte = ex.m.lane(); byte < ex.shape.scale_count * call.scale_bytes; byte += Machine::kLanes) {
+    spot.scales[byte / call.scale_bytes * spot.scale_step + byte % call.scale_bytes] = std::byte{0};
+  }
+  const int width = ex.shape.by_expert != 0 ? 1 : greater(ex.shape.weight_width, ex.shape.aux_width);
+  TF_ROLLED
+  for (int index = ex.m.lane(); index < width; index += Machine::kLanes) {
+    if (target.weights != 0) at<float>(call.base, target.weights)[int64_t{row} * width + index] = 0;
+    if (target.aux_weights != 0) at<float>(call.base, target.aux_weights)[int64_t{row} * width + index] = 0;
+  }
+}
+
+/// All warps fill the rows that no sender writes, so this needs no ordering with the transfer.
+template <class Machine>
+TF_DEVICE void fill_unused_rows(const Exchange<Machine>& ex) {
+  const Call& call = ex.call;
+  const bool by_expert = ex.shape.by_expert != 0;
+  const int received = ex.table(call.tables.rank_offsets)[call.ranks];
+  clear_ids(ex, received);
+  if (call.zero_padding == 0 && call.zero_tail == 0) return;
+  const Crew crew(ex.m);
+  const int32_t* offsets = ex.table(call.tables.expert_offsets);
+  const int groups = ex.local_experts();
+  // One gap follows each group, and the tail is the last.
+  const int gaps = call.zero_tail != 0 ? groups + 1 : groups;
+  int skipped = 0;
+  TF_ROLLED
+  for (int gap = by_expert && call.zero_padding != 0 ? 0 : groups; gap < gaps; ++gap) {
+    int begin = by_expert ? offsets[groups] : received;
+    int end = by_expert ? call.header.target.row_limit : call.header.target.token_limit;
+    if (gap < groups) {
+      begin = ex.table(call.tables.expert_ends)[gap];
+      end = offsets[gap + 1];
+    }
+    TF_ROLLED
+    for (int row = begin + (crew.member + crew.size - skipped) % crew.size; row < end; row += crew.size)
+      zero_row(ex, row);
+    skipped = (skipped + greater(0, end - begin)) % crew.size;
+  }
+}
+
+}  // namespace tokenferry::protocol

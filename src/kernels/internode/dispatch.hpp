@@ -1,0 +1,165 @@
+// Dispatch across nodes. A record is a Label followed by the record that one node uses, so the receiver takes
+// it as it would from a mailbox.
+#pragma once
+
+#include "kernels/dispatch/dispatch.hpp"
+#include "kernels/internode/round_loop.hpp"
+
+namespace tokenferry::protocol::net {
+
+template <class Machine, bool kCasts>
+class Dispatch : protocol::Dispatch<Machine, kCasts> {
+  using Local = protocol::Dispatch<Machine, kCasts>;
+  using Local::call_;
+  using Local::columns_;
+  using Local::ex_;
+  using Local::m_;
+  using Local::spots_;
+
+ public:
+  TF_DEVICE Dispatch(Exchange<Machine>& ex, const Fabric& fabric)
+      : Local(ex), link_(ex, fabric, columns_.operands) {}
+
+  TF_DEVICE void run() {
+    bool succeeded = true;
+    if ((call_.half & kSend) != 0) {
+      link_.prepare();
+      succeeded = Local::begin() && link_.greet([this] { pack_mail(); });
+    }
+    if ((call_.half & kReceive) != 0) {
+      if (!ex_.plans()) ex_.copy_tables(false);
+      succeeded =
+          succeeded && link_.await_greetings() && (ex_.plans() ? TableBuilder(ex_).run() : meet_peers(ex_));
+      if (succeeded) {
+        succeeded = transfer();
+      } else {
+        clear_ids(ex_, 0);
+      }
+    }
+    link_.finish(succeeded);
+  }
+
+ private:
+  struct Stages {
+    static constexpr bool kCloses = false;
+    Dispatch& dispatch;
+    const Pipeline<Machine>& pipeline;
+
+    TF_DEVICE void open(const Round& round, int item) { dispatch.pack(pipeline, round, item); }
+    TF_DEVICE void serve(const Round& round, int source, const Guest& /*guest*/, std::byte* record) {
+      dispatch.unpack(round, source, record);
+    }
+  };
+
+  TF_DEVICE bool transfer() {
+    Local::from_mailbox_ = true;
+    Local::any_sources_ = (call_.header.flags & kWantsSources) != 0;
+    m_.adopt_acquired();
+    if (ex_.shape.mailbox != 0) {
+      read_mail();
+    } else {
+      const Pipeline<Machine> pipeline(link_);
+      Stages stages{*this, pipeline};
+      if (!pipeline.run(stages)) return false;
+    }
+    fill_unused_rows(ex_);
+    return true;
+  }
+
+  /// Copies each token's record from this rank's mailbox to the mail for each rank on another node.
+  TF_DEVICE void pack_mail() {
+    const Round round = single_round(ex_, call_.header.tokens);
+    const auto bytes = static_cast<int>(mail_record_bytes(call_) - int64_t{sizeof(Label)});
+    m_.release_scratch();
+    m_.sync_block();
+    Crew(m_).share(round.tokens, {0, 0}, 0, [&](int token, Piece /*piece*/) {
+      std::byte* record = round.record(call_.base, token);
+      int places = 0;
+      m_.sync_warp();
+      TF_ROLLED
+      for (int first = 0; first < columns_.count; first += Machine::kLanes) {
+        const int column = first + m_.lane();
+        const Route route = at<Route>(record, 0)[lesser(column, columns_.count - 1)];
+        const bool leaves = route.expert >= 0 && route.lead == column && !link_.fabric.local(route.rank);
+        std::byte* mail = leaves ? link_.claim_mail(route.rank) : nullptr;
+        const int place = m_.append(mail != nullptr, places);
+        if (mail == nullptr) continue;
+        *at<Label>(mail, 0) = {token, 0, 0, 0};
+        spots_[place].row = mail + sizeof(Label);
+      }
+      m_.sync_warp();
+      if (places != 0) m_.copy(record, spots_, places, {0, bytes});
+    });
+  }
+
+  TF_DEVICE void read_mail() {
+    const Round round = single_round(ex_, 0);
+    const int first = link_.fabric.first;
+    link_.share_lists(
+        link_.fabric.size, round.slice, 0,
+        [&](int local) { return static_cast<uint32_t>(ex_.peers[first + local].tokens); },
+        [&](int local) { return first + local; },
+        [&](int /*local*/, int source, int token, Piece piece) {
+          Local::receive(round, source, token, piece);
+        });
+    link_.share_mail([&](int source, std::byte* record, Piece /*piece*/) { unpack(round, source, record); });
+  }
+
+  TF_DEVICE void pack(const Pipeline<Machine>& pipeline, const Round& round, int item) {
+    const int token = round.first_token + item;
+    columns_.locate_own(token);
+    int32_t* parties = columns_.keys;
+    TF_ROLLED
+    for (int column = m_.lane(); column < columns_.used; column += Machine::kLanes) {
+      // A token whose rows were dropped may still have an entry in `sources`.
+      const int rank = columns_.routes[column].rank;
+      const bool wanted =
+          columns_.row(column) >= 0 || (columns_.token_rows[column] >= 0 && ex_.has(rank, kWantsSources));
+      parties[column] = wanted ? pipeline.carriers.party_of(rank) : -1;
+    }
+    const int places = columns_.select([&](int column) {
+      bool first = parties[column] >= 0;
+      for (int earlier = 0; earlier < column; ++earlier) first &= parties[earlier] != parties[column];
+      return first;
+    });
+    if (places == 0) return;
+    TF_ROLLED
+    for (int place = m_.lane(); place < places; place += Machine::kLanes) {
+      const int party = parties[columns_.list[place]];
+      // Rows have their final places already, so the order within a lane does not matter.
+      std::byte* record =
+          pipeline.request(round, party, Machine::add(&pipeline.filled(round, party)->records, 1));
+      *at<Label>(record, 0) = {token, 0, 0, 0};
+      spots_[place] = Local::spot_in_record(round, record + sizeof(Label));
+    }
+    m_.sync_warp();
+    Local::move_own(token, places, round.slice);
+    TF_ROLLED
+    for (int place = 0; place < places; ++place)
+      publish_token(columns_, token, spots_[place].scales - call_.record.extras, true);
+  }
+
+  [[nodiscard]] TF_DEVICE bool in_range(int source, std::byte* record) const {
+    const int token = at<Label>(record, 0)->token;
+    bool wrong = token < 0 || token >= ex_.peers[source].tokens;
+    TF_ROLLED
+    for (int column = m_.lane(); column < columns_.count; column += Machine::kLanes) {
+      const Route route = at<Route>(record, sizeof(Label))[column];
+      if (route.expert < 0) continue;
+      wrong |= route.expert >= ex_.shape.experts || route.rank != call_.placement.rank_of(route.expert) ||
+               route.lead > column || route.twin > column || (route.token_ordinal | route.expert_ordinal) < 0;
+    }
+    return !m_.any_in_warp(wrong);
+  }
+
+  TF_DEVICE void unpack(Round round, int source, std::byte* record) {
+    if (!link_.fabric.local(source) && !in_range(source, record)) return link_.refuse(source);
+    round.first_token = at<Label>(record, 0)->token;
+    round.slot = record + sizeof(Label) - ex_.base(source);
+    Local::receive(round, source, 0, {round.slice.begin, round.slice.end, true});
+  }
+
+  const Link<Machine> link_;
+};
+
+}  // namespace tokenferry::protocol::net

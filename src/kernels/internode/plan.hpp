@@ -1,0 +1,40 @@
+// Plan and barrier across nodes.
+#pragma once
+
+#include "kernels/internode/link.hpp"
+#include "kernels/plan/routes.hpp"
+#include "kernels/plan/tables.hpp"
+
+namespace tokenferry::protocol::net {
+
+template <class Machine>
+TF_DEVICE void run_plan(Exchange<Machine>& ex, const Fabric& fabric) {
+  const Link link(ex, fabric);
+  const int planners = planner_blocks(ex);
+  link.prepare();
+  bool succeeded = true;
+  if (ex.m.block() < planners) {
+    succeeded = RoutePlanner(ex, nullptr).run();
+    if (succeeded) announce(ex, planners);
+  }
+  succeeded = succeeded && link.greet([] {}) && link.await_greetings();
+  // Whichever block ends the call needs the headers.
+  succeeded = succeeded && (ex.m.block() == ex.m.blocks() - 1 ? TableBuilder(ex).run() : meet_peers(ex));
+  link.finish(succeeded);
+}
+
+template <class Machine>
+TF_DEVICE void run_barrier(Exchange<Machine>& ex, const Fabric& fabric) {
+  const Link link(ex, fabric);
+  bool succeeded = true;
+  if ((ex.call.half & kSend) != 0) {
+    link.prepare();
+    write_header(ex, verdict_on_plan(ex));
+    announce(ex, 1);
+    succeeded = link.greet([] {});
+  }
+  if ((ex.call.half & kReceive) != 0) succeeded = succeeded && link.await_greetings() && meet_peers(ex);
+  link.finish(succeeded);
+}
+
+}  // namespace tokenferry::protocol::net

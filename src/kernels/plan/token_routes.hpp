@@ -1,0 +1,178 @@
+// A warp works on one token at a time, with a lane per top-k column.
+#pragma once
+
+#include "kernels/sync/exchange.hpp"
+
+namespace tokenferry::protocol {
+
+/// A token's choices and their final rows, in the warp's scratch.
+template <class Machine>
+struct Columns {
+  const Exchange<Machine>& ex;
+  int count;
+  int used = 0;        // No later column of the located token has a row. Maps leave most columns empty.
+  int preloaded = -1;  // The token whose routes are already here.
+  Route* routes;
+  int32_t* expert_rows;  // -1 if dropped, or not asked for.
+  int32_t* token_rows;
+  int32_t* list;  // Some of the columns.
+  int32_t* keys;
+  uint32_t* cast_scales;
+  std::byte* operands;  // Room for `count + 2` Spots, or twice as many Terms.
+
+  /// Splits the block's scratch among its warps. What columns do not need becomes the machine's row buffer.
+  TF_DEVICE explicit Columns(const Exchange<Machine>& exchange) : ex(exchange), count(ex.shape.top_k) {
+    const int share = ex.m.per_warp(ex.work_bytes) / 128 * 128;
+    const int own = column_scratch_bytes(count);
+    std::byte* start = ex.work + ex.m.warp() * share;
+    ex.m.set_buffer(start + own, share - own);
+    operands = start;
+    routes = at<Route>(start, 32 * (count + 2));
+    expert_rows = reinterpret_cast<int32_t*>(routes + count);
+    token_rows = expert_rows + count;
+    list = token_rows + count;
+    keys = list + count;
+    cast_scales = reinterpret_cast<uint32_t*>(keys + count);
+  }
+
+  /// The row of a column in the layout of this transfer.
+  [[nodiscard]] TF_DEVICE int row(int column) const {
+    return ex.shape.by_expert != 0 ? expert_rows[column] : token_rows[column];
+  }
+
+  /// The first column that has the same row.
+  [[nodiscard]] TF_DEVICE int owner(int column) const {
+    return ex.shape.by_expert != 0 ? routes[column].twin : routes[column].lead;
+  }
+
+  /// Loads the routes of the token that this warp expects first, while it would otherwise wait.
+  TF_DEVICE void preload(int token) {
+    preloaded = token;
+    TF_ROLLED
+    for (int column = ex.m.lane(); token >= 0 && column < count; column += Machine::kLanes)
+      routes[column] = own_route(token, column);
+  }
+
+  /// Locates one of this rank's tokens on all ranks.
+  TF_DEVICE void locate_own(int token) {
+    const Call& call = ex.call;
+    used = 0;
+    ex.m.sync_warp();
+    TF_ROLLED
+    for (int column = ex.m.lane(); column < count; column += Machine::kLanes) {
+      Route route = routes[column];
+      if (token != preloaded) route = own_route(token, column);
+      if (route.expert < 0) {
+        keep(column, route, kNoRow, kNoRow);
+      } else {
+        keep(column, route, ex.table(call.tables.token_bases)[route.rank],
+             ex.table(call.tables.expert_bases)[route.expert]);
+      }
+    }
+    preloaded = -1;
+    used = ex.m.maximum(used);
+    ex.m.sync_warp();
+  }
+
+  /// Locates a token of `source` on this rank. Returns whether it has any choice here.
+  TF_DEVICE bool locate_guest(int source, const Route* published) {
+    const Call& call = ex.call;
+    used = 0;
+    ex.m.sync_warp();
+    TF_ROLLED
+    for (int column = ex.m.lane(); column < count; column += Machine::kLanes) {
+      const Route route = published[column];
+      const int local = route.expert - call.placement.first_expert(call.rank);
+      if (route.expert < 0 || local < 0 || local >= ex.local_experts()) {
+        keep(column, route, kNoRow, kNoRow);
+        continue;
+      }
+      const int64_t before = ex.wide_table(call.tables.source_ranges)[local * call.ranks + source] >> 32;
+      keep(column, route, ex.table(call.tables.rank_offsets)[source],
+           ex.table(call.tables.expert_offsets)[local] + before);
+    }
+    preloaded = -1;
+    used = ex.m.maximum(used);
+    ex.m.sync_warp();
+    return used != 0;
+  }
+
+  [[nodiscard]] TF_DEVICE Route own_route(int token, int column) const {
+    const Call& call = ex.call;
+    Route route = ex.routes_of(token)[column];
+    if (call.active.data != nullptr && call.active.integer(token, column, call.active_bytes) < 0)
+      route.expert = -1;
+    return route;
+  }
+
+  /// Puts the columns that satisfy `wanted` in `list`, in order, and returns how many there are.
+  template <class Wanted>
+  TF_DEVICE int select(Wanted wanted) {
+    int size = 0;
+    ex.m.sync_warp();
+    TF_ROLLED
+    for (int first = 0; first < used; first += Machine::kLanes) {
+      const int column = first + ex.m.lane();
+      const bool take = column < used && wanted(column);
+      const int position = ex.m.append(take, size);
+      if (take) list[position] = column;
+    }
+    ex.m.sync_warp();
+    return size;
+  }
+
+  /// Where a column's entry lies in a row of weights or values.
+  [[nodiscard]] TF_DEVICE int weight_index(int column) const {
+    return ex.shape.from_map != 0 ? routes[column].expert : column;
+  }
+
+ private:
+  TF_DEVICE void keep(int column, const Route& route, int64_t token_base, int64_t expert_base) {
+    const Shape& shape = ex.shape;
+    const int64_t token_row = token_base + route.token_ordinal;
+    const int64_t expert_row = expert_base + route.expert_ordinal;
+    const bool chosen = token_base != kNoRow;
+    const Target& target = ex.peers[chosen ? route.rank : 0].target;
+    int64_t end = target.row_limit;
+    if (shape.expert_stride != 0) {
+      const int local = route.expert - ex.call.placement.first_expert(route.rank);
+      end = lesser(end, int64_t{local + 1} * shape.expert_stride);
+    }
+    routes[column] = route;
+    if (chosen) used = column + 1;
+    token_rows[column] = chosen && token_row < target.token_limit ? static_cast<int32_t>(token_row) : -1;
+    expert_rows[column] =
+        chosen && shape.by_expert_plan != 0 && expert_row < end ? static_cast<int32_t>(expert_row) : -1;
+  }
+};
+
+/// A warp copies `count` floats.
+template <class Machine>
+TF_DEVICE void copy_floats(Machine& m, const std::byte* from, int64_t step, std::byte* to, int count) {
+  TF_ROLLED
+  for (int index = m.lane(); index < count; index += Machine::kLanes) {
+    at<float>(to, 0)[index] = *reinterpret_cast<const float*>(from + index * step);
+  }
+}
+
+/// A warp copies a token's weights, and if asked its routes, to its record.
+template <class Machine>
+TF_DEVICE void publish_token(const Columns<Machine>& columns, int token, std::byte* record,
+                             bool with_routes) {
+  const Exchange<Machine>& ex = columns.ex;
+  const Call& call = ex.call;
+  TF_ROLLED
+  for (int column = ex.m.lane(); with_routes && column < columns.count; column += Machine::kLanes) {
+    at<Route>(record, 0)[column] = columns.own_route(token, column);
+  }
+  if (ex.shape.weight_width != 0) {
+    copy_floats(ex.m, call.weights.row(token), call.weights.step, record + call.record.weights,
+                ex.shape.weight_width);
+  }
+  if (ex.shape.aux_width != 0) {
+    copy_floats(ex.m, call.aux_weights.row(token), call.aux_weights.step, record + call.record.aux_weights,
+                ex.shape.aux_width);
+  }
+}
+
+}  // namespace tokenferry::protocol

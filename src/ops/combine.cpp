@@ -1,0 +1,174 @@
+// The host's part in combine: checks, outputs and the description of the call.
+#include <algorithm>
+
+#include "ops/operands.hpp"
+#include "runtime/failures.hpp"
+
+namespace tokenferry {
+namespace {
+
+using protocol::Call;
+
+class Combiner {
+ public:
+  Combiner(Engine::Turn& turn, const PlanState& plan, const CombineOptions& options)
+      : turn_(turn),
+        check_(turn.check),
+        plan_(plan),
+        options_(options),
+        rows_(check_, plan, options.layout),
+        call_(turn.new_call(protocol::kCombine)) {}
+
+  Combined run(const Tensor& given) {
+    const int blocks = turn_.blocks(options_);
+    plan_.describe(call_);
+    describe_transfer(turn_, options_, call_);
+    check_.device("x", given);
+    check_.dtype("x", given, {kBFloat16, kFloat16, kFloat32});
+    call_.header.target.origin_rows = static_cast<int>(rows_.count);
+    // The unused end of a capacity may be cut off. The device checks that no token was.
+    if (!plan_.exact && rows_.stride == 0 && given.dims == 2)
+      rows_.count = std::min(rows_.count, given.shape[0]);
+    call_.given_rows = static_cast<int>(rows_.count);
+    const Tensor x = rows_.flatten(check_, "x", given, Checker::kAny);
+    describe_rows(x);
+    describe_terms(x);
+    if (options_.values) describe_values();
+    if (turn_.engine.fabric) describe_node_sums();
+    const auto cells = [&](bool in_window) {
+      return protocol::cell_per_rank(call_.header.shape, call_.ranks, in_window) ? call_.ranks : plan_.top_k;
+    };
+    cut_into_rounds(
+        turn_, {cells(true), cells(false), std::int64_t{4} * cells(false) * call_.header.shape.value_width},
+        call_);
+    choose_way(x);
+
+    Combined result;
+    Outputs outputs;
+    if (options_.out) {
+      check_.tensor("out", options_.out, {x.dtype}, {plan_.tokens, x.shape[1]});
+      check_output_rows(check_, "out", options_.out);
+      result.x = options_.out;
+    } else {
+      outputs.request(
+          result.x, {"x", Tensor::dense(nullptr, x.dtype, {plan_.tokens, x.shape[1]}, plan_.device), false});
+    }
+    if (options_.values) {
+      outputs.request(
+          result.values,
+          {"values", Tensor::dense(nullptr, kFloat32, {plan_.tokens, call_.out_value_width}, plan_.device),
+           false});
+    }
+    outputs.allocate(turn_, options_);
+    call_.out = matrix_of(result.x);
+    call_.out_values = result.values.as<float>();
+    result.ticket = turn_.run(call_, blocks, options_.split);
+    return result;
+  }
+
+ private:
+  void describe_rows(const Tensor& x) {
+    check_dense_rows(check_, "x", x);
+    call_.row_bytes = check_row_size(check_, "x", x.shape[1], x.dtype);
+    call_.x = matrix_of(x);
+    call_.element = x.dtype == kBFloat16  ? protocol::kBf16
+                    : x.dtype == kFloat16 ? protocol::kFp16
+                                          : protocol::kFp32;
+    call_.header.shape.dtype = dtype_word(x.dtype);
+    call_.header.shape.hidden = static_cast<int>(x.shape[1]);
+    call_.header.target.x = turn_.engine.offset_of(x);
+    call_.header.target.x_step = call_.x.row_step;
+  }
+
+  void describe_terms(const Tensor& x) {
+    protocol::Shape& shape = call_.header.shape;
+    check_.require(!options_.weights || rows_.by_expert,
+                   "weights need the layout by_expert; a by_token row already sums several experts");
+    check_weights(check_, "weights", options_.weights, plan_);
+    call_.weights = matrix_of(options_.weights);
+    shape.weight_width = options_.weights ? plan_.weight_width() : 0;
+    shape.partial_sums = rows_.by_expert && options_.partial_sums ? 1 : 0;
+    call_.by_column = options_.order == Order::kColumn ? 1 : 0;
+    for (std::size_t index = 0; index < options_.bias.size(); ++index) {
+      const Tensor& bias = options_.bias.at(index);
+      if (!bias) continue;
+      check_.tensor("bias", bias, {x.dtype}, {plan_.tokens, x.shape[1]});
+      check_dense_rows(check_, "bias", bias);
+      call_.bias[index] = matrix_of(bias);
+    }
+    if (options_.active) {
+      check_.tensor("active", options_.active, {kInt32, kInt64}, {plan_.tokens, plan_.top_k});
+      call_.active = matrix_of(options_.active);
+      call_.active_bytes = options_.active.dtype.bytes();
+    }
+  }
+
+  void describe_values() {
+    check_.require(!options_.sum_values || !rows_.by_expert, "sum_values needs the layout by_token");
+    check_.dtype("values", options_.values, {kFloat32});
+    std::optional<std::int64_t> width;
+    if (!rows_.by_expert) width = options_.sum_values ? Checker::kAny : plan_.weight_width();
+    const Tensor values = rows_.flatten(check_, "values", options_.values, width);
+    protocol::Shape& shape = call_.header.shape;
+    shape.value_width = check_row_size(check_, "values", values.shape[1], kFloat32) / 4;
+    shape.sum_values = options_.sum_values ? 1 : 0;
+    call_.values = matrix_of(values);
+    call_.out_value_width = options_.sum_values ? shape.value_width : plan_.weight_width();
+  }
+
+  void describe_node_sums() {
+    const bool mailbox = call_.header.shape.mailbox != 0;
+    if (!options_.node_sums.value_or(options_.partial_sums && !mailbox)) return;
+    check_.require(!mailbox, "node_sums is set, but a split or mailbox combine goes from rank to rank");
+    call_.header.flags |= protocol::kHybrid;
+  }
+
+  void choose_way(const Tensor& x) {
+    const bool has_origins = plan_.origins && rows_.by_expert == plan_.by_expert;
+    check_.require(
+        call_.header.shape.mailbox == 0 || has_origins,
+        "a split or mailbox combine needs a plan that a split or mailbox dispatch made, in the same layout");
+    call_.origins = plan_.origins.as<std::int32_t>();
+    if (call_.ranks == 1 || turn_.engine.fabric || turn_.engine.in_arena(x)) return;
+    // Rows must be copied anyway, and the mailbox saves the two round trips of the window.
+    const std::int64_t room = call_.region.mailbox_slot_bytes / call_.in_mailbox.record_bytes;
+    const bool one_stage =
+        call_.header.shape.partial_sums == 0 || plan_.max_tokens <= call_.small_batch_tokens;
+    call_.header.flags |= protocol::kStaged;
+    if (has_origins && plan_.max_tokens && plan_.max_tokens <= room && one_stage) {
+      call_.header.flags |= protocol::kEager;
+    } else {
+      offer_shelf();
+    }
+  }
+
+  /// The shelf saves those too. Only the device knows whether the rows in use of a capacity fit.
+  void offer_shelf() {
+    // It takes every row, where the window takes one sum for a token's rows on a rank. On an H100 that
+    // outweighs the round trips from about half of `small_batch_bytes`.
+    if (call_.header.shape.partial_sums != 0 && plan_.tokens > call_.small_batch_tokens / 2) return;
+    const std::int64_t step = protocol::round_up(call_.row_bytes, 128);
+    const std::int64_t room = std::min(call_.region.shelf_bytes, turn_.engine.settings.shelved_bytes) / step;
+    if (room == 0) return;
+    call_.shelf_rows = static_cast<int>(std::min(room, rows_.count));
+    call_.header.flags |= protocol::kShelved;
+    call_.header.target.x = call_.region.shelf;
+    call_.header.target.x_step = step;
+  }
+
+  Engine::Turn& turn_;
+  const Checker& check_;
+  const PlanState& plan_;
+  const CombineOptions& options_;
+  ReceivedRows rows_;
+  Call call_;
+};
+
+}  // namespace
+
+Combined Group::combine(const Tensor& x, const Plan& plan, const CombineOptions& options) {
+  Engine::Turn turn(*engine_, "combine", options.stream);
+  return Combiner(turn, PlanState::of(turn, plan), options).run(x);
+}
+
+}  // namespace tokenferry

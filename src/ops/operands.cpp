@@ -1,0 +1,216 @@
+#include "ops/operands.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "wire/channels.hpp"
+
+namespace tokenferry {
+namespace {
+
+using protocol::ceil_div;
+using protocol::round_up;
+
+constexpr std::int64_t kLine = 128;
+constexpr std::int64_t kMostRoundTokens = 1 << 20;
+
+protocol::Record record_of(std::int64_t top_k, std::int64_t weights, std::int64_t aux_weights,
+                           std::int64_t extra_bytes, std::int64_t cell_alignment = kLine) {
+  std::int64_t end = top_k * std::int64_t{sizeof(protocol::Route)};
+  const auto take = [&end](std::int64_t bytes, std::int64_t alignment) {
+    const std::int64_t begin = round_up(end, alignment);
+    end = begin + bytes;
+    return static_cast<std::int32_t>(begin);
+  };
+  return {take(4 * weights, 16), take(4 * aux_weights, 16), take(extra_bytes, 16), take(0, cell_alignment)};
+}
+
+std::int64_t record_bytes(const protocol::Record& record, std::int64_t cells, std::int64_t row_bytes) {
+  return record.cells + cells * round_up(row_bytes, kLine);
+}
+
+void check_mail_fits(const Engine::Turn& turn, const protocol::net::Fabric& fabric,
+                     const protocol::Call& call) {
+  const protocol::Shape& shape = call.header.shape;
+  std::int64_t records = call.header.tokens;
+  if (shape.operation == protocol::kCombine && shape.by_expert != 0) {
+    // Only without a stride can a token have more rows on a rank than that rank has experts.
+    const bool distinct = shape.expert_stride != 0 || shape.from_map != 0;
+    records *= distinct ? std::min(shape.top_k, ceil_div(shape.experts, call.ranks)) : shape.top_k;
+  }
+  const std::int64_t lane_bytes = records * protocol::net::mail_record_bytes(call);
+  turn.check.require(lane_bytes <= fabric.mail_lane_bytes, call.header.tokens, " tokens need a mailbox of ",
+                     protocol::kCallSlots * round_up(lane_bytes * fabric.outsiders, kLine),
+                     " bytes across these nodes but mailbox_bytes is ", turn.engine.settings.mailbox_bytes);
+}
+
+void check_lanes_fit(const Engine::Turn& turn, const protocol::net::Fabric& fabric,
+                     const protocol::Call& call) {
+  // Masks, which only the device knows, can leave one rank to carry for all others.
+  const auto lanes =
+      protocol::net::Lanes::of(call, fabric, (call.header.flags & protocol::kHybrid) != 0, fabric.outsiders);
+  turn.check.require(lanes.tokens > 0, "across these nodes, this shape needs a staging area of at least ",
+                     round_up(lanes.token_bytes(), kLine) * protocol::kWindowSlots,
+                     " bytes but staging_bytes is ", turn.engine.settings.staging_bytes);
+}
+
+}  // namespace
+
+protocol::Matrix matrix_of(const Tensor& tensor) {
+  const std::int64_t bytes = tensor.dtype.bytes();
+  return {tensor.as<std::byte>(), tensor.strides[0] * bytes, tensor.strides[1] * bytes};
+}
+
+void check_dense_rows(const Checker& check, const char* name, const Tensor& tensor) {
+  check.require(tensor.span_bytes() == 0 || tensor.shape[1] == 1 || tensor.strides[1] == 1, name,
+                " has a stride of ", tensor.strides[1],
+                " within its rows; their elements must be contiguous");
+}
+
+void check_output_rows(const Checker& check, const char* name, const Tensor& tensor) {
+  check_dense_rows(check, name, tensor);
+  check.require(tensor.shape[0] <= 1 || tensor.strides[0] >= tensor.shape[1], "the rows of ", name,
+                " overlap");
+}
+
+int check_row_size(const Checker& check, const char* name, std::int64_t elements, DType dtype) {
+  check.require(dtype.bits % 8 == 0, name, " has dtype ", dtype, "; elements must be whole bytes");
+  check.require(elements >= 1, name, " has rows of 0 elements; the least is 1");
+  check.require(elements <= kMaxRowBytes / dtype.bytes(), name, " has rows of ", elements * dtype.bytes(),
+                " bytes; the limit is ", kMaxRowBytes);
+  return static_cast<int>(elements * dtype.bytes());
+}
+
+void check_weights(const Checker& check, const char* name, const Tensor& weights, const PlanState& plan) {
+  if (weights) check.tensor(name, weights, {kFloat32}, {plan.tokens, plan.weight_width()});
+}
+
+ReceivedRows::ReceivedRows(const Checker& check, const PlanState& plan, std::optional<Layout> layout)
+    : by_expert(layout ? *layout == Layout::kByExpert : plan.by_expert),
+      count(by_expert ? plan.rows : plan.token_rows),
+      groups(plan.local_experts),
+      stride(by_expert ? plan.expert_stride : 0) {
+  check.require(plan.by_expert || !by_expert, "layout is by_expert but the plan's is by_token");
+}
+
+Tensor ReceivedRows::shaped(DType dtype, std::optional<std::int64_t> width, int device) const {
+  if (stride != 0) {
+    return width ? Tensor::dense(nullptr, dtype, {groups, stride, *width}, device)
+                 : Tensor::dense(nullptr, dtype, {groups, stride}, device);
+  }
+  return width ? Tensor::dense(nullptr, dtype, {count, *width}, device)
+               : Tensor::dense(nullptr, dtype, {count}, device);
+}
+
+Tensor ReceivedRows::flatten(const Checker& check, const char* name, const Tensor& tensor,
+                             std::optional<std::int64_t> width) const {
+  check.device(name, tensor);
+  const bool grouped = stride != 0 && tensor.dims != (width ? 2 : 1);
+  if (grouped) {
+    width ? check.shape(name, tensor, {groups, stride, *width}) : check.shape(name, tensor, {groups, stride});
+  } else {
+    width ? check.shape(name, tensor, {count, *width}) : check.shape(name, tensor, {count});
+  }
+  const int row_dim = grouped && stride > 1 ? 1 : 0;
+  check.require(row_dim == 0 || groups <= 1 || tensor.strides[0] == stride * tensor.strides[1],
+                "the rows of ", name, " must be evenly spaced");
+  Tensor flat = tensor;
+  flat.dims = 2;
+  flat.shape = {count, width ? tensor.shape.at(tensor.dims - 1) : 1};
+  flat.strides = {tensor.strides.at(row_dim), width ? tensor.strides.at(tensor.dims - 1) : 1};
+  return flat;
+}
+
+void Outputs::request(Tensor& result, const OutputRequest& request) {
+  results_.at(count_) = &result;
+  requests_.at(count_++) = request;
+}
+
+void Outputs::allocate(const Engine::Turn& turn, const CallOptions& options) {
+  turn.allocate(std::span(requests_).first(count_), options);
+  for (int index = 0; index < count_; ++index) *results_.at(index) = std::move(requests_.at(index).tensor);
+}
+
+void describe_transfer(const Engine::Turn& turn, const TransferOptions& options, protocol::Call& call) {
+  const auto counters = [&](const char* name, const Tensor& tensor, std::int64_t count) {
+    if (tensor) {
+      turn.check.tensor(name, tensor, {kInt64}, {count});
+      turn.check.dense(name, tensor);
+    }
+    return tensor.as<std::int64_t>();
+  };
+  call.wait_cycles = counters("wait_cycles", options.wait_cycles, call.ranks);
+  call.crossed_bytes = counters("crossed_bytes", options.crossed_bytes, 1);
+  if (options.layout) call.header.shape.by_expert = *options.layout == Layout::kByExpert ? 1 : 0;
+  if (options.mailbox || options.split) {
+    call.header.shape.mailbox = 1;
+    call.header.flags |= protocol::kEager | protocol::kStaged;
+    // Only here can ranks differ on who is masked, since no call depends on a third rank.
+    call.mask_on_timeout = turn.engine.mask_on_timeout ? 1 : 0;
+  }
+}
+
+void cut_into_rounds(const Engine::Turn& turn, const RecordContents& contents, protocol::Call& call) {
+  const int cells = contents.window_rows;
+  const protocol::Shape& shape = call.header.shape;
+  const Settings& settings = turn.engine.settings;
+  const std::int64_t row_bytes = call.row_bytes;
+  const std::int64_t slot = call.region.window_slot_bytes;
+  const std::optional<protocol::net::Fabric>& fabric = turn.engine.fabric;
+  call.record = record_of(shape.top_k, shape.weight_width, shape.aux_width, contents.extra_bytes,
+                          fabric ? protocol::net::kRecordAlignment : kLine);
+  call.small_batch_tokens =
+      static_cast<int>(std::min<std::int64_t>(settings.small_batch_bytes / row_bytes, kMaxRows));
+
+  const auto cut = [&](std::int64_t cell_count, std::int64_t slice) {
+    const std::int64_t bytes = record_bytes(call.record, cell_count, slice);
+    const std::int64_t tokens = std::min({slot / bytes, settings.round_bytes / row_bytes, kMostRoundTokens});
+    // A power of two shares out evenly among warps.
+    return protocol::Cut{static_cast<int>(std::bit_floor(std::max<std::uint64_t>(tokens, 1))),
+                         static_cast<int>(slice), static_cast<int>(ceil_div(row_bytes, slice)),
+                         static_cast<int>(round_up(slice, kLine)), bytes};
+  };
+  call.in_mailbox = cut(contents.mailbox_rows, row_bytes);
+  if (shape.mailbox != 0) {
+    if (fabric) check_mail_fits(turn, *fabric, call);
+    const std::int64_t needed = call.header.tokens * call.in_mailbox.record_bytes * protocol::kCallSlots;
+    turn.check.require(needed <= call.region.mailbox_slot_bytes * protocol::kCallSlots, call.header.tokens,
+                       " tokens need a mailbox of ", needed, " bytes but mailbox_bytes is ",
+                       settings.mailbox_bytes);
+    return;
+  }
+  if (fabric) return check_lanes_fit(turn, *fabric, call);
+  const std::int64_t least =
+      record_bytes(call.record, cells, std::min<std::int64_t>(row_bytes, protocol::kGranule));
+  turn.check.require(least <= slot, "this shape needs a staging area of at least ",
+                     least * protocol::kWindowSlots, " bytes but staging_bytes is ", settings.staging_bytes);
+  const std::int64_t slice = (slot - call.record.cells) / cells / protocol::kGranule * protocol::kGranule;
+  call.with_rows = cut(cells, record_bytes(call.record, cells, row_bytes) <= slot ? row_bytes : slice);
+  call.without_rows = cut(0, row_bytes);
+}
+
+std::int64_t Group::mailbox_bytes_for(std::int64_t max_tokens, std::int64_t top_k, std::int64_t row_bytes,
+                                      std::int64_t remote_ranks, std::int64_t rows_per_rank) {
+  const Checker check("mailbox_bytes_for", kCpu);
+  check.range("top_k", top_k, 1, kMaxTopK);
+  check.range("max_tokens", max_tokens, 0, kMaxRows / top_k);
+  check.range("row_bytes", row_bytes, 1, kMaxRowBytes);
+  check.range("remote_ranks", remote_ranks, 0, kMaxRanks - 1);
+  check.require(rows_per_rank >= 1, "rows_per_rank is ", rows_per_rank, "; it must be at least 1");
+  // Dispatch has room for a four-byte scale per 32 bytes of the row, and combine for a row of values per
+  // column.
+  const std::int64_t dispatch =
+      record_bytes(record_of(top_k, top_k, top_k, row_bytes / 8 + 16), 1, row_bytes);
+  const std::int64_t combine = record_bytes(record_of(top_k, top_k, 0, 4 * top_k * top_k), top_k, row_bytes);
+  // Each rank on another node has a lane of its own.
+  const auto mailed = [&](std::int64_t before) {
+    return std::int64_t{sizeof(protocol::net::Label)} + round_up<std::int64_t>(before, 16) +
+           round_up<std::int64_t>(row_bytes, 16);
+  };
+  const std::int64_t lane = std::max(mailed(record_of(top_k, top_k, top_k, row_bytes / 8 + 16, 16).cells),
+                                     std::min(top_k, rows_per_rank) * mailed(4 * top_k));
+  return protocol::kCallSlots *
+         round_up(max_tokens * std::max({dispatch, combine, remote_ranks * lane}), kLine);
+}
+
+}  // namespace tokenferry

@@ -1,0 +1,200 @@
+#include <algorithm>
+#include <array>
+
+#include "ops/operands.hpp"
+#include "ops/plan_state.hpp"
+
+namespace tokenferry {
+namespace {
+
+void read_choices(const Checker& check, const Routing& routing, PlanState& plan) {
+  const Tensor& choices = routing.experts;
+  check.tensor("routing.experts", choices, {kInt32, kInt64, kBool}, {Checker::kAny, Checker::kAny});
+  plan.from_map = choices.dtype == kBool;
+  const std::int64_t columns = choices.shape[1];
+  check.require(plan.from_map || routing.num_experts, "num_experts is missing; routing by ids needs it");
+  const std::int64_t experts = routing.num_experts.value_or(columns);
+  check.range("num_experts", experts, 1, kMaxExperts);
+  check.require(!plan.from_map || experts == columns, "num_experts is ", experts, " but the routing map has ",
+                columns, " columns");
+  const std::int64_t top_k =
+      routing.top_k.value_or(plan.from_map ? std::min<std::int64_t>(experts, kMaxTopK) : columns);
+  check.require(plan.from_map || top_k == columns, "top_k is ", top_k, " but the ids have ", columns,
+                " columns");
+  check.range("top_k", top_k, 1, kMaxTopK);
+  const std::int64_t tokens = choices.shape[0];
+  check.require(tokens <= kMaxRows / top_k, "the routing has ", tokens, " tokens; with top_k = ", top_k,
+                " the limit is ", kMaxRows / top_k);
+  check.require(tokens <= routing.max_tokens.value_or(tokens), "the routing has ", tokens,
+                " tokens but max_tokens is ", routing.max_tokens.value_or(0));
+  plan.experts = static_cast<int>(experts);
+  plan.top_k = static_cast<int>(top_k);
+  plan.tokens = static_cast<int>(tokens);
+  plan.id_dtype = plan.from_map ? kInt32 : choices.dtype;
+}
+
+void read_sizes(const Checker& check, const Routing& routing, PlanState& plan) {
+  plan.by_expert = routing.layout == Layout::kByExpert;
+  check.range("alignment", routing.alignment, 1, kMaxRows);
+  plan.alignment = static_cast<int>(routing.alignment);
+  plan.max_tokens = routing.max_tokens;
+  plan.exact = !routing.capacity && !routing.expert_stride;
+  if (routing.capacity) {
+    check.range("capacity", *routing.capacity, 0, kMaxRows);
+    plan.rows = static_cast<int>(*routing.capacity);
+  }
+  if (routing.expert_stride) {
+    check.require(plan.by_expert, "expert_stride needs the layout by_expert");
+    check.require(!routing.capacity, "capacity and expert_stride are both set; give one of them");
+    check.range("expert_stride", *routing.expert_stride, 1,
+                kMaxRows / protocol::ceil_div(plan.experts, plan.ranks));
+    plan.expert_stride = static_cast<int>(*routing.expert_stride);
+    check.require(plan.expert_stride % plan.alignment == 0, "expert_stride is ", plan.expert_stride,
+                  ", which is not a multiple of alignment = ", plan.alignment);
+    plan.rows = plan.local_experts * plan.expert_stride;
+  }
+  plan.token_rows = plan.rows;
+  if (plan.by_expert && !plan.exact && plan.max_tokens) {
+    plan.token_rows =
+        static_cast<int>(std::min<std::int64_t>(*plan.max_tokens, kMaxRows / plan.ranks) * plan.ranks);
+  }
+}
+
+}  // namespace
+
+PlanState PlanState::of(const Engine::Turn& turn, const Routing& routing) {
+  PlanState plan;
+  plan.group = turn.engine.id;
+  plan.device = turn.engine.device;
+  plan.ranks = turn.engine.ranks;
+  read_choices(turn.check, routing, plan);
+  plan.local_experts = protocol::Placement::of(plan.experts, plan.ranks).experts_on(turn.engine.rank);
+  read_sizes(turn.check, routing, plan);
+  plan.tables = protocol::PlanLayout::of(plan.ranks, plan.experts, plan.local_experts);
+  return plan;
+}
+
+const PlanState& PlanState::of(const Engine::Turn& turn, const Plan& plan) {
+  turn.check.require(plan.state().group == turn.engine.id, "plan comes from another group");
+  return plan.state();
+}
+
+OutputRequest PlanState::storage_request() const {
+  return {"plan", Tensor::dense(nullptr, kInt32, {tables.words(tokens, top_k)}, device), false};
+}
+
+void PlanState::adopt_storage(const Checker& check, const Tensor& words) {
+  check.tensor("the plan's storage", words, {kInt32}, {tables.words(tokens, top_k)});
+  check.require(
+      words.is_dense() && reinterpret_cast<std::uintptr_t>(words.data) % alignof(protocol::Route) == 0,
+      "the plan's storage must be contiguous and aligned to ", alignof(protocol::Route), " bytes");
+  storage = words;
+}
+
+PlanState::Table PlanState::table(std::string_view name) const {
+  const auto words = [](std::int64_t begin, std::int64_t count) {
+    return Table{begin, begin + count, false};
+  };
+  const auto pairs = [](std::int64_t begin, std::int64_t count) {
+    return Table{begin, begin + 2 * count, true};
+  };
+  if (name == "expert_counts") return words(tables.expert_counts, local_experts);
+  if (name == "expert_offsets") return words(tables.expert_offsets, local_experts + 1);
+  if (name == "expert_ends") return words(tables.expert_ends, local_experts);
+  if (name == "rank_offsets") return words(tables.rank_offsets, ranks + 1);
+  if (name == "overflow") return words(tables.overflow, 1);
+  if (name == "token_bases") return words(tables.token_bases, ranks);
+  if (name == "routes") return words(tables.routes, std::int64_t{4} * tokens * top_k);
+  if (name == "padded_counts") return pairs(tables.padded_counts, local_experts);
+  if (name == "source_ranges") return pairs(tables.source_ranges, std::int64_t{local_experts} * ranks);
+  Checker("Plan", device).fail("there is no table named '", name, "'");
+}
+
+void PlanState::describe(protocol::Call& call) const {
+  protocol::Shape& shape = call.header.shape;
+  shape.by_expert_plan = shape.by_expert = by_expert ? 1 : 0;
+  shape.from_map = from_map ? 1 : 0;
+  shape.experts = experts;
+  shape.top_k = top_k;
+  shape.alignment = alignment;
+  shape.expert_stride = expert_stride;
+  call.header.tokens = tokens;
+  call.header.target.row_limit = by_expert ? rows : 0;
+  call.header.target.token_limit = token_rows;
+  call.plan = storage.as<std::int32_t>();
+  call.tables = tables;
+  call.placement = protocol::Placement::of(experts, ranks);
+  call.by_top_k = protocol::Divisor::of(top_k);
+  call.by_alignment = protocol::Divisor::of(alignment);
+  call.by_stride = protocol::Divisor::of(expert_stride);
+  call.by_ranks = protocol::Divisor::of(ranks);
+  call.by_other_ranks = protocol::Divisor::of(ranks - 1);
+}
+
+void describe_routing(protocol::Call& call, const Tensor& choices, const Tensor& add_counts) {
+  call.choices = matrix_of(choices);
+  call.choice_bytes = choices.dtype.bytes();
+  call.add_counts = add_counts.as<std::int32_t>();
+}
+
+void check_add_counts(const Checker& check, const PlanState& plan, const Tensor& add_counts) {
+  if (!add_counts) return;
+  check.tensor("add_counts", add_counts, {kInt32}, {plan.local_experts});
+  check.dense("add_counts", add_counts);
+}
+
+void PlanState::make(Engine::Turn& turn, const Tensor& choices, const Tensor& add_counts,
+                     const CallOptions& options, bool more) {
+  const int blocks = turn.blocks(options);
+  std::array requests{storage_request()};
+  turn.allocate(requests, options);
+  adopt_storage(turn.check, requests[0].tensor);
+  protocol::Call call = turn.new_call(protocol::kPlan);
+  describe(call);
+  describe_routing(call, choices, add_counts);
+  if (!exact) {
+    turn.run(call, blocks);
+    return;
+  }
+  call.report_counts = 1;
+  const protocol::HostLink& counts = turn.run_and_wait(call, blocks, more);
+  const std::int64_t needed = by_expert ? counts.rows : counts.received_tokens;
+  turn.check.require(needed <= kMaxRows, "this rank would receive ", needed, " rows; the limit is ",
+                     kMaxRows);
+  rows = static_cast<int>(needed);
+  token_rows = counts.received_tokens;
+  const auto received = std::span(counts.expert_counts).first(local_experts);
+  expert_counts.assign(received.begin(), received.end());
+}
+
+Plan Group::plan(const Routing& routing, const PlanOptions& options) {
+  Engine::Turn turn(*engine_, "plan", options.stream);
+  auto plan = std::make_shared<PlanState>(PlanState::of(turn, routing));
+  check_add_counts(turn.check, *plan, options.add_counts);
+  plan->make(turn, routing.experts, options.add_counts, options, false);
+  return Plan(std::move(plan));
+}
+
+const PlanState& Plan::state() const {
+  if (!state_) throw Error(ErrorCode::kInvalidArgument, "plan is empty; it must come from plan or dispatch");
+  return *state_;
+}
+
+Layout Plan::layout() const { return state().by_expert ? Layout::kByExpert : Layout::kByToken; }
+int Plan::tokens() const { return state().tokens; }
+int Plan::top_k() const { return state().top_k; }
+int Plan::experts() const { return state().experts; }
+int Plan::local_experts() const { return state().local_experts; }
+int Plan::rows() const { return state().rows; }
+const std::vector<int>& Plan::tokens_per_expert() const { return state().expert_counts; }
+
+Tensor Plan::table(std::string_view name) const {
+  const Tensor& storage = state().storage;
+  const auto [begin, end, wide] = state().table(name);
+  Tensor result = Tensor::dense(storage.as<std::int32_t>() + begin, wide ? kInt64 : kInt32,
+                                {wide ? (end - begin) / 2 : end - begin}, storage.device);
+  result.owner = storage.owner;
+  return result;
+}
+
+}  // namespace tokenferry

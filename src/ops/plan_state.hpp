@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "runtime/engine.hpp"
+#include "tokenferry/plan.hpp"
+#include "wire/call.hpp"
+
+namespace tokenferry {
+
+/// What the host knows of a plan. The tables themselves lie in `storage`.
+struct PlanState {
+  std::uint64_t group = 0;
+  int device = kCpu;
+  int ranks = 0;
+  bool by_expert = false;
+  bool exact = false;
+  bool from_map = false;
+  int tokens = 0;
+  int top_k = 0;
+  int experts = 0;
+  int local_experts = 0;
+  int alignment = 1;
+  int expert_stride = 0;
+  std::optional<std::int64_t> max_tokens;
+  DType id_dtype;
+  int rows = kMaxRows;        // In the plan's own layout.
+  int token_rows = kMaxRows;  // In the by-token layout.
+  std::vector<int> expert_counts;
+  protocol::PlanLayout tables{};
+  Tensor storage;
+  Tensor origins;
+
+  /// Checks a routing. The result has no storage yet, and no sizes if they are exact.
+  static PlanState of(const Engine::Turn& turn, const Routing& routing);
+  /// Checks that a plan belongs to the group.
+  static const PlanState& of(const Engine::Turn& turn, const Plan& plan);
+
+  /// Columns in a row of weights or values.
+  [[nodiscard]] int weight_width() const { return from_map ? experts : top_k; }
+  [[nodiscard]] OutputRequest storage_request() const;
+  void adopt_storage(const Checker& check, const Tensor& words);
+
+  struct Table {
+    std::int64_t begin;
+    std::int64_t end;
+    bool wide;  // Pairs of words are int64.
+  };
+  [[nodiscard]] Table table(std::string_view name) const;
+
+  /// Fills in the part of a call that comes from its plan.
+  void describe(protocol::Call& call) const;
+  /// Makes the plan in a call of its own. With exact sizes this waits and sets them.
+  void make(Engine::Turn& turn, const Tensor& choices, const Tensor& add_counts, const CallOptions& options,
+            bool more);
+};
+
+/// Fills in the part of a call that makes its plan.
+void describe_routing(protocol::Call& call, const Tensor& choices, const Tensor& add_counts);
+void check_add_counts(const Checker& check, const PlanState& plan, const Tensor& add_counts);
+
+}  // namespace tokenferry

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.hpp"
+#include "base/nodes.hpp"
+#include "runtime/arena.hpp"
+#include "runtime/peers.hpp"
+#include "runtime/settings.hpp"
+
+namespace tokenferry {
+
+namespace net {
+class Network;
+}
+
+struct Gathers;
+struct Pipeline;
+struct Tables;
+
+/// What a rank holds once it has joined its group. Members are released from the last to the first.
+struct Membership {
+  Settings settings;
+  Nodes nodes;
+  protocol::Region region{};
+  std::int64_t fixed_bytes = 0;
+  int max_sms = 1;
+  std::unique_ptr<Backend> backend;
+  std::shared_ptr<protocol::HostLink> link;
+  std::shared_ptr<Mapping> mapping;
+  std::unique_ptr<Peers> peers;
+  std::shared_ptr<Arena> arena;
+  // Each is null until it has been set up.
+  std::shared_ptr<Gathers> gathers;
+  std::shared_ptr<Pipeline> pipeline;
+  std::shared_ptr<Tables> tables;
+  std::shared_ptr<net::Network> network;  // Null on one node.
+};
+
+/// Collective. If any rank fails, all throw.
+Membership join_group(const GroupOptions& options);
+
+}  // namespace tokenferry

@@ -1,0 +1,376 @@
+#include "runtime/engine.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "net/network.hpp"
+#include "runtime/failures.hpp"
+
+namespace tokenferry {
+namespace {
+
+using protocol::Call;
+
+constexpr int kDefaultSms = 24;
+
+std::uint64_t new_group_id() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
+}
+
+void store(std::uint32_t& flag, std::uint32_t value) {
+  std::atomic_ref(flag).store(value, std::memory_order_release);
+}
+
+void store_timeout(std::uint64_t& word, double seconds) {
+  constexpr double kLongestNs = 1e18;
+  check_timeout(seconds);
+  std::atomic_ref(word).store(static_cast<std::uint64_t>(std::min(seconds * 1e9, kLongestNs)));
+}
+
+std::optional<protocol::Failure> take(protocol::Report& report) {
+  if (std::atomic_ref(report.has_failure).load(std::memory_order_acquire) == 0) return {};
+  const protocol::Failure failure = report.failure;
+  store(report.has_failure, 0);
+  return failure;
+}
+
+bool makes_plan(const Call& call) { return call.header.shape.operation == protocol::kPlanAndDispatch; }
+
+}  // namespace
+
+Engine::Engine(const GroupOptions& options)
+    : rank(options.rank),
+      ranks(options.size),
+      device(options.device),
+      id(new_group_id()),
+      mask_on_timeout(options.mask_on_timeout),
+      interrupted_(options.interrupted),
+      member_(join_group(options)) {
+  const Membership& joined = member();
+  settings = joined.settings;
+  nodes = joined.nodes;
+  if (joined.network) fabric = joined.network->fabric();
+  region = joined.region;
+  fixed_bytes = joined.fixed_bytes;
+  max_sms = joined.max_sms;
+  default_sms = static_cast<int>(std::min<std::int64_t>(options.sms.value_or(kDefaultSms), max_sms));
+  base_ = joined.mapping->base();
+  set_timeout(options.timeout);
+}
+
+Engine::~Engine() { close(); }
+
+Membership& Engine::member() {
+  if (!member_) throw Error(ErrorCode::kInvalidArgument, "the group is closed");
+  return *member_;
+}
+
+void Engine::close() {
+  const std::scoped_lock calls_lock(call_mutex_);
+  if (!member_) return;
+  const Membership& joined = *member_;
+  store(joined.link->closing, 1);
+  interrupted_ = nullptr;
+  try {
+    if (::getpid() == process_)
+      wait_until([&] { return joined.backend->idle() && joined.backend->queues_idle(); });
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken device has no call left to wait for.
+  }
+  const std::scoped_lock member_lock(member_mutex_);
+  joined.arena->close();
+  pending_.clear();
+  member_.reset();
+}
+
+void Engine::set_timeout(double seconds) {
+  const std::scoped_lock lock(member_mutex_);
+  store_timeout(member().link->timeout_ns, seconds);
+  store_timeout(member().link->counts_timeout_ns, seconds);
+  timeout_ = seconds;
+}
+
+void Engine::set_counts_timeout(double seconds) {
+  const std::scoped_lock lock(member_mutex_);
+  store_timeout(member().link->counts_timeout_ns, seconds);
+}
+
+std::shared_ptr<Arena> Engine::arena() {
+  const std::scoped_lock lock(member_mutex_);
+  return member().arena;
+}
+
+std::int64_t Engine::network_bytes() {
+  const std::scoped_lock lock(member_mutex_);
+  return member().network ? member().network->bytes_sent() : 0;
+}
+
+std::string Engine::transports() {
+  const std::scoped_lock lock(member_mutex_);
+  return member().network ? member().network->description() : "";
+}
+
+std::int64_t Engine::offset_of(const Tensor& tensor) const {
+  if (!tensor || tensor.span_bytes() == 0) return 0;
+  return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(tensor.data) -
+                                   reinterpret_cast<std::uintptr_t>(base_));
+}
+
+bool Engine::in_arena(const Tensor& tensor) {
+  if (!tensor || tensor.span_bytes() == 0) return true;
+  const std::scoped_lock lock(member_mutex_);
+  if (!member_ || tensor.device != device) return false;
+  const std::int64_t offset = offset_of(tensor);
+  return offset >= fixed_bytes &&
+         offset + tensor.span_bytes() <= std::min(member_->arena->end(), member_->peers->reachable());
+}
+
+Tensor Engine::region_bytes(std::int64_t offset, std::int64_t bytes) {
+  const std::scoped_lock lock(member_mutex_);
+  Tensor tensor = Tensor::dense(base_ + offset, kUInt8, {bytes}, device);
+  tensor.owner = member().mapping;
+  return tensor;
+}
+
+void Engine::take_census(const protocol::Census& census, Stream stream) {
+  const std::scoped_lock lock(member_mutex_);
+  member().backend->launch(census, stream);
+}
+
+Call Engine::new_call(protocol::Operation operation) {
+  Call call{};
+  call.header.shape.operation = operation;
+  call.region = region;
+  call.base = base_;
+  call.host = member().link.get();
+  call.rank = rank;
+  call.ranks = ranks;
+  return call;
+}
+
+void Engine::complete_pending(const std::function<bool(const Pending&)>& due, std::optional<Stream> stream) {
+  for (auto found = std::ranges::find_if(pending_, due); found != pending_.end();
+       found = std::ranges::find_if(pending_, due)) {
+    Pending pending = *found;
+    pending_.erase(found);
+    pending.call.half = protocol::kReceive;
+    member().backend->launch(pending.call, pending.blocks, stream.value_or(pending.stream));
+  }
+}
+
+void Engine::complete(std::int64_t ticket, std::optional<Stream> stream) {
+  complete_pending([ticket](const Pending& pending) { return pending.ticket == ticket; }, stream);
+}
+
+std::int64_t Engine::submit(Call call, int blocks, Stream stream, bool split) {
+  const std::int64_t ticket = ++calls;
+  // Sending this call tells peers that the slots of the one before the last are free.
+  complete_pending([&](const Pending& pending) {
+    return pending.ticket <= ticket - 2 || (makes_plan(pending.call) && pending.call.plan == call.plan);
+  });
+  call.half = split ? protocol::kSend : protocol::kWhole;
+  call.header.blocks = static_cast<std::uint16_t>(blocks);
+  call.split_slot = static_cast<int>(ticket % 2);
+  member().backend->launch(call, blocks, stream);
+  std::atomic_ref(member().link->host_calls).store(ticket, std::memory_order_relaxed);
+  if (split) pending_.push_back({ticket, call, blocks, stream});
+  return ticket;
+}
+
+void Engine::reject(Stream stream, bool await_peers) noexcept {
+  try {
+    if (member().backend->capturing(stream)) {
+      ++calls;  // The capture is about to be dropped, and with it the calls that peers captured.
+      return;
+    }
+    Call call = new_call(protocol::kBarrier);
+    call.header.status = protocol::kRejected;
+    // On the CPU the wait for peers is put off, so that the error is quick.
+    submit(call, 1, stream, device == kCpu || !await_peers);
+    if (!await_peers) pending_.pop_back();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller's own error is on its way.
+  }
+}
+
+std::optional<Error> Engine::take_failure() {
+  protocol::HostLink& link = *member().link;
+  if (const std::optional<protocol::Failure> failure = take(link.collectives)) {
+    const bool peers_write =
+        failure->operation == protocol::kDispatch || failure->operation == protocol::kPlanAndDispatch;
+    // Across nodes, receivers write their own outputs.
+    if (peers_write && !fabric && failure->trouble <= protocol::kAbandoned) {
+      member().arena->quarantine();
+      ++quarantines;
+    }
+    return describe(*failure, rank);
+  }
+  for (int queue = 0; queue < protocol::kQueues; ++queue) {
+    if (const std::optional<protocol::Failure> failure = take(link.queues[queue])) {
+      ++queue_failures_.at(queue);
+      return describe(*failure, rank);
+    }
+  }
+  return {};
+}
+
+void Engine::raise_failure() {
+  if (const std::optional<Error> failure = take_failure()) throw Error(*failure);
+}
+
+void Engine::check() {
+  // A call in progress on another thread raises the failure itself.
+  const std::unique_lock lock(call_mutex_, std::try_to_lock);
+  if (lock) raise_failure();
+}
+
+void Engine::receive(std::int64_t ticket, Stream stream) {
+  const std::scoped_lock lock(call_mutex_);
+  Checker("receive", device).range("ticket", ticket, 1, calls);
+  complete(ticket, stream);
+  raise_failure();
+}
+
+void Engine::wait_until(const std::function<bool()>& done) {
+  using namespace std::chrono_literals;
+  using std::chrono::steady_clock;
+  const auto start = steady_clock::now();
+  auto polled = start;
+  bool interrupted = false;
+  while (!done()) {
+    const auto now = steady_clock::now();
+    if (now - start < 20ms) {
+      std::this_thread::yield();
+      continue;
+    }
+    std::this_thread::sleep_for(50us);
+    if (interrupted || !interrupted_ || now - polled < 20ms) continue;
+    polled = now;
+    interrupted = interrupted_();
+    if (interrupted) store(member().link->interrupt, 1);
+  }
+  if (!interrupted) return;
+  store(member().link->interrupt, 0);
+  while (take_failure()) {
+  }
+  throw Error(ErrorCode::kInterrupted,
+              text("rank ", rank, " was interrupted while it waited for its device"));
+}
+
+bool Engine::settled(Stream stream) {
+  const Backend& backend = *member().backend;
+  return backend.idle(stream) && backend.idle() && backend.queues_idle();
+}
+
+void Engine::wait(Stream stream) {
+  const std::scoped_lock lock(call_mutex_);
+  const Backend& backend = *member().backend;
+  Checker("synchronize", device).require(!backend.capturing(stream), "the stream is being captured");
+  wait_until([&] { return settled(stream); });
+}
+
+void Engine::mask(std::int64_t peer, Stream stream) {
+  static constexpr std::int32_t kMasked = 1;
+  const std::scoped_lock lock(call_mutex_);
+  Backend& backend = *member().backend;
+  const Checker check("mask", device);
+  check.range("rank", peer, 0, ranks - 1);
+  check.require(peer != rank, "rank is ", peer, ", which is this rank; close the group to leave it");
+  check.require(!backend.capturing(stream), "the stream is being captured");
+  // The blocks of a running call must agree on the mask, whatever its stream.
+  const auto idle = [&] { return backend.idle(stream) && backend.idle(); };
+  wait_until(idle);
+  backend.copy(protocol::at<std::int32_t>(base_, region.mask) + peer, &kMasked, sizeof(kMasked), stream);
+  wait_until(idle);
+}
+
+Engine::Turn::Turn(Engine& owner, const char* operation, Stream stream)
+    : engine(owner),
+      check(operation, owner.device),
+      operation_(operation),
+      lock_(owner.call_mutex_),
+      stream_(stream) {
+  check.require(engine.member_.has_value(), "the group is closed");
+}
+
+Engine::Turn::~Turn() {
+  if (owed_) engine.reject(stream_);
+}
+
+int Engine::Turn::blocks(const CallOptions& options) const {
+  const std::int64_t sms = options.sms.value_or(engine.default_sms);
+  check.require(sms >= 1, "sms is ", sms, "; it must be at least 1");
+  return static_cast<int>(std::min<std::int64_t>(sms, engine.max_sms));
+}
+
+void Engine::Turn::allocate(std::span<OutputRequest> requests, const CallOptions& options) const {
+  if (requests.empty()) return;
+  if (options.allocate) {
+    options.allocate(requests);
+  } else {
+    for (OutputRequest& request : requests) {
+      request.tensor.owner = engine.member().arena->allocate(request.tensor.span_bytes());
+      request.tensor.data = request.tensor.owner.get();
+    }
+  }
+  for (const OutputRequest& request : requests) check.device(request.name, request.tensor);
+}
+
+std::int64_t Engine::Turn::run(const Call& call, int blocks, bool split) {
+  owed_ = false;
+  const std::int64_t ticket = engine.submit(call, blocks, stream_, split);
+  if (const std::optional<Error> failure = engine.take_failure()) {
+    // The caller will never get the ticket, and is about to drop the operands.
+    engine.complete(ticket);
+    throw Error(*failure);
+  }
+  return ticket;
+}
+
+void Engine::Turn::run_around(const Call& call, const std::function<void()>& work) {
+  owed_ = false;
+  const std::int64_t ticket = engine.submit(call, 1, stream_, true);
+  work();  // If it throws, a later call makes the second half.
+  engine.complete(ticket);
+  engine.raise_failure();
+}
+
+const protocol::HostLink& Engine::Turn::run_and_wait(const Call& call, int blocks, bool more) {
+  const Membership& member = engine.member();
+  check.require(
+      !member.backend->capturing(stream_),
+      "exact sizes make the host wait, which a CUDA graph cannot capture; give the routing a capacity");
+  owed_ = false;
+  member.link->planned = 0;
+  engine.submit(call, blocks, stream_, false);
+  // A late peer may still get through a planning that this rank left. Taking the second epoch too keeps all
+  // ranks in step.
+  try {
+    engine.wait_until([&] { return member.backend->idle(); });
+  } catch (const Error&) {
+    if (more) engine.reject(stream_, false);
+    throw;
+  }
+  protocol::Failure& failure = member.link->collectives.failure;
+  if (more && member.link->planned == 0 && failure.operation == protocol::kPlan) {
+    failure.operation = protocol::kPlanAndDispatch;
+    if (failure.trouble <= protocol::kAbandoned) engine.reject(stream_, false);
+  }
+  // An earlier call's failure waits for the rest of this one, which the peers are about to make.
+  if (member.link->planned == 0 || !more) engine.raise_failure();
+  owed_ = more;
+  return *member.link;
+}
+
+Engine::AsideTurn::AsideTurn(Engine& owner, const char* operation)
+    : engine(owner), check(operation, owner.device), lock_(owner.call_mutex_) {
+  check.require(engine.member_.has_value(), "the group is closed");
+}
+
+protocol::Aside Engine::AsideTurn::new_call(protocol::Operation operation, int queue,
+                                            protocol::QueueState* state) const {
+  return {state, member().link.get(), engine.base_,
+          queue, operation,           engine.fabric.value_or(protocol::net::Fabric{})};
+}
+
+}  // namespace tokenferry

@@ -1,0 +1,165 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/checks.hpp"
+#include "runtime/bootstrap.hpp"
+#include "tokenferry/group.hpp"
+
+namespace tokenferry {
+
+/// What a rank tells the others' hosts in a meeting.
+using Note = std::array<std::int64_t, 8>;
+/// One per rank; a masked rank has none.
+using Notes = std::vector<std::optional<Note>>;
+
+/// A rank's calls: their order, their two halves, and the failures that they record.
+class Engine {
+ public:
+  explicit Engine(const GroupOptions& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  /// The host's part in one collective call. If it ends before `run`, the call still takes an epoch and tells
+  /// the peers that this rank rejected it, so that ranks stay in step.
+  class Turn {
+   public:
+    Turn(Engine& engine, const char* operation, Stream stream);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+    [[nodiscard]] protocol::Call new_call(protocol::Operation operation) const {
+      return engine.new_call(operation);
+    }
+    [[nodiscard]] Membership& member() const { return engine.member(); }
+    [[nodiscard]] int blocks(const CallOptions& options) const;
+    void allocate(std::span<OutputRequest> requests, const CallOptions& options) const;
+    /// Returns the call's ticket. Throws, after making the call, any failure recorded so far.
+    std::int64_t run(const protocol::Call& call, int blocks, bool split = false);
+    /// Makes a call that reports counts, and waits for it. If `more` follows, the turn goes on.
+    const protocol::HostLink& run_and_wait(const protocol::Call& call, int blocks, bool more);
+    /// Makes both halves of a call, with `work` queued between them.
+    void run_around(const protocol::Call& call, const std::function<void()>& work);
+
+    // These four are in meeting.cpp.
+    /// Waits for the stream and all of this rank's calls, and throws their failure.
+    void settle() const;
+    /// Settles, then waits for all ranks and returns their notes. If the meeting fails here in a way that
+    /// lets it succeed on other ranks, `on_doubt` runs before the throw. If `more` follows, the turn goes on.
+    Notes meet(protocol::Operation operation, const Note& note, const std::function<void()>& on_doubt,
+               bool more = false);
+    /// Throws kMismatch unless all notes agree on their first words, which `names` describe.
+    void require_agreement(const Notes& notes, std::initializer_list<const char*> names) const;
+    /// Settles, and returns a block of the arena that all ranks of the node have mapped.
+    [[nodiscard]] Tensor shared_block(std::int64_t bytes) const;
+
+    Engine& engine;
+    Checker check;
+
+   private:
+    const char* operation_;
+    std::unique_lock<std::mutex> lock_;
+    Stream stream_;
+    bool owed_ = true;
+  };
+
+  /// The host's part in a call that takes no epoch, and that peers do not hear of if it is refused.
+  class AsideTurn {
+   public:
+    AsideTurn(Engine& engine, const char* operation);
+
+    [[nodiscard]] Membership& member() const { return engine.member(); }
+    [[nodiscard]] protocol::Aside new_call(protocol::Operation operation, int queue,
+                                           protocol::QueueState* state) const;
+    /// Throws any failure recorded so far.
+    void raise_failure() const { engine.raise_failure(); }
+
+    Engine& engine;
+    Checker check;
+
+   private:
+    std::unique_lock<std::mutex> lock_;
+  };
+
+  void receive(std::int64_t ticket, Stream stream);
+  void check();
+  void wait(Stream stream);
+  void close();
+  void take_census(const protocol::Census& census, Stream stream);
+
+  /// How many failures of that queue have been raised. Only for use within a turn.
+  [[nodiscard]] std::int64_t queue_failures(int queue) const { return queue_failures_.at(queue); }
+
+  [[nodiscard]] double timeout() const { return timeout_; }
+  void set_timeout(double seconds);
+  /// Also ends a wait for exact counts after this long, until the next `set_timeout`.
+  void set_counts_timeout(double seconds);
+  void mask(std::int64_t peer, Stream stream);
+
+  [[nodiscard]] std::shared_ptr<Arena> arena();
+  /// Empty tensors count as inside.
+  [[nodiscard]] bool in_arena(const Tensor& tensor);
+  /// Bytes of this rank's region.
+  [[nodiscard]] Tensor region_bytes(std::int64_t offset, std::int64_t bytes);
+  /// A tensor's address as an offset from this rank's base, or 0 if it has no elements.
+  [[nodiscard]] std::int64_t offset_of(const Tensor& tensor) const;
+
+  /// The bytes that this rank has handed to UCX, and the transports that UCX chose.
+  [[nodiscard]] std::int64_t network_bytes();
+  [[nodiscard]] std::string transports();
+
+  const int rank;
+  const int ranks;
+  const int device;
+  const std::uint64_t id;
+  Settings settings;
+  Nodes nodes;
+  std::optional<protocol::net::Fabric> fabric;  // If there are several nodes.
+  protocol::Region region{};
+  std::int64_t fixed_bytes = 0;
+  int max_sms = 1;
+  int default_sms = 1;
+  bool mask_on_timeout;
+  std::atomic<std::int64_t> calls = 0;
+  std::atomic<std::int64_t> quarantines = 0;
+
+ private:
+  struct Pending {
+    std::int64_t ticket;
+    protocol::Call call;
+    int blocks;
+    Stream stream;
+  };
+
+  Membership& member();
+  protocol::Call new_call(protocol::Operation operation);
+  std::int64_t submit(protocol::Call call, int blocks, Stream stream, bool split);
+  void complete_pending(const std::function<bool(const Pending&)>& due, std::optional<Stream> stream = {});
+  void complete(std::int64_t ticket, std::optional<Stream> stream = {});
+  void reject(Stream stream, bool await_peers = true) noexcept;
+  std::optional<Error> take_failure();
+  void raise_failure();
+  void wait_until(const std::function<bool()>& done);
+  [[nodiscard]] bool settled(Stream stream);
+
+  std::function<bool()> interrupted_;
+  std::atomic<double> timeout_ = 0;
+  int process_ = ::getpid();
+  std::byte* base_ = nullptr;
+  std::mutex call_mutex_;
+  // Lets another thread use memory and settings while a call waits. `close` takes both mutexes.
+  std::mutex member_mutex_;
+  std::optional<Membership> member_;
+  std::vector<Pending> pending_;
+  std::array<std::int64_t, protocol::kQueues> queue_failures_{};
+};
+
+}  // namespace tokenferry

@@ -1,0 +1,107 @@
+// The collective calls in which hosts agree on memory. A meeting is a barrier whose header carries a note.
+#include <cstring>
+
+#include "runtime/engine.hpp"
+
+namespace tokenferry {
+namespace {
+
+using std::chrono::steady_clock;
+
+static_assert(sizeof(Note) <= sizeof(protocol::Target));
+
+bool past(steady_clock::time_point start, double seconds) {
+  return std::chrono::duration<double>(steady_clock::now() - start).count() > seconds;
+}
+
+/// The rank's calls must have finished.
+Notes read_notes(Backend& backend, std::byte* base, const protocol::Region& region, int rank, int ranks,
+                 Stream stream, const std::function<void()>& await_copies) {
+  std::uint64_t epoch = 0;
+  std::vector<std::int32_t> mask(ranks);
+  backend.copy(&epoch, &protocol::control_of(base)->epoch, sizeof(epoch), stream);
+  backend.copy(mask.data(), base + region.mask, std::ssize(std::as_bytes(std::span(mask))), stream);
+  await_copies();
+  const auto* headers =
+      protocol::at<protocol::Header>(base, region.headers) + protocol::slot_of(epoch) * ranks;
+  Notes notes(ranks);
+  for (int peer = 0; peer < ranks; ++peer) {
+    if (peer != rank && (mask[peer] != 0 || mask[rank] != 0)) continue;
+    backend.copy(notes[peer].emplace().data(), &headers[peer].target, sizeof(Note), stream);
+  }
+  await_copies();
+  return notes;
+}
+
+}  // namespace
+
+void Engine::Turn::settle() const {
+  check.require(!member().backend->capturing(stream_),
+                "it makes the host wait, which a CUDA graph cannot capture");
+  engine.complete_pending([](const Pending&) { return true; });
+  engine.wait_until([this] { return engine.settled(stream_); });
+  engine.raise_failure();
+}
+
+Notes Engine::Turn::meet(protocol::Operation operation, const Note& note,
+                         const std::function<void()>& on_doubt, bool more) {
+  const Membership& joined = member();
+  const auto wait = [this] { engine.wait_until([this] { return engine.settled(stream_); }); };
+  settle();
+  if (engine.device != kCpu) {
+    // A thread that is still pinning memory may wait for the whole device, so no kernel may wait for it yet.
+    const std::int64_t ticket = engine.calls + 1;
+    const auto start = steady_clock::now();
+    std::atomic_ref(joined.link->host_calls).store(ticket);
+    engine.wait_until([&] { return joined.peers->threads_reached(ticket) || past(start, engine.timeout()); });
+  }
+
+  protocol::Call call = new_call(operation);
+  std::memcpy(&call.header.target, note.data(), sizeof(note));
+  owed_ = false;
+  engine.submit(call, 1, stream_, false);
+  bool in_doubt = true;
+  try {
+    wait();
+    const protocol::Report& report = joined.link->collectives;
+    in_doubt = report.has_failure != 0 && report.failure.trouble <= protocol::kAbandoned;
+    engine.raise_failure();
+  } catch (const Error&) {
+    if (!in_doubt) throw;
+    // A late peer may still get through this meeting. Taking the next epoch too keeps all ranks in step.
+    if (more) engine.reject(stream_, false);
+    on_doubt();
+    throw;
+  }
+  owed_ = more;
+  return read_notes(*joined.backend, engine.base_, engine.region, engine.rank, engine.ranks, stream_, wait);
+}
+
+void Engine::Turn::require_agreement(const Notes& notes, std::initializer_list<const char*> names) const {
+  const Note own = notes[engine.rank].value_or(Note{});
+  for (int peer = 0; peer < engine.ranks; ++peer) {
+    const Note theirs = notes[peer].value_or(own);
+    for (std::size_t word = 0; word < names.size(); ++word) {
+      if (theirs.at(word) == own.at(word)) continue;
+      throw Error(ErrorCode::kMismatch,
+                  text("[", operation_, "] ranks disagree on ", std::data(names)[word], ": rank ",
+                       engine.rank, " has ", own.at(word), " but rank ", peer, " has ", theirs.at(word)));
+    }
+  }
+}
+
+Tensor Engine::Turn::shared_block(std::int64_t bytes) const {
+  settle();
+  Tensor block = Tensor::dense(nullptr, kUInt8, {bytes}, engine.device);
+  block.owner = member().arena->try_allocate(bytes);
+  block.data = block.owner.get();
+  if (!block.owner)
+    throw Error(ErrorCode::kOutOfMemory, text("[", operation_, "] could not allocate ", bytes, " bytes"));
+  const auto start = steady_clock::now();
+  engine.wait_until([&] { return engine.in_arena(block) || past(start, engine.timeout()); });
+  if (engine.in_arena(block)) return block;
+  throw Error(ErrorCode::kTimeout, text("[", operation_, "] a rank of this node did not map ", bytes,
+                                        " new bytes of rank ", engine.rank, "; run `tokenferry doctor`"));
+}
+
+}  // namespace tokenferry

@@ -1,0 +1,98 @@
+// What each rank tells every peer at the start of a call.
+#pragma once
+
+#include "wire/portable.hpp"
+
+namespace tokenferry::protocol {
+
+enum Operation : std::uint8_t {
+  kBarrier = 1,
+  kPlan,
+  kDispatch,
+  kPlanAndDispatch,
+  kCombine,
+  kAllGather,
+  // Barriers whose headers the hosts read.
+  kGatherSetup,
+  kPipelineSetup,
+  kTableWrite,
+  // Calls that take no epoch; see aside.hpp.
+  kPipelineSend,
+  kPipelineReceive,
+  kTableFetch,
+};
+
+TF_SHARED bool is_barrier(int operation) { return operation == kBarrier || operation >= kGatherSetup; }
+
+/// The fingerprint of a call: ranks must agree on every word. runtime/failures.cpp names them in this order.
+struct Shape {
+  int32_t operation;
+  int32_t mailbox;
+  int32_t by_expert_plan;
+  int32_t by_expert;
+  int32_t from_map;
+  int32_t experts;
+  int32_t top_k;
+  int32_t alignment;
+  int32_t expert_stride;
+  int32_t dtype;
+  int32_t hidden;
+  int32_t cast;
+  int32_t scale_count;
+  int32_t scale_dtype;
+  int32_t weight_width;
+  int32_t aux_width;
+  int32_t value_width;
+  int32_t sum_values;
+  int32_t partial_sums;
+  int32_t plan_id;
+};
+
+enum Status : std::uint8_t { kReady, kRejected, kBadExpert, kTooManyChoices, kFailedPlan, kMissingRows };
+
+enum HeaderFlag : std::uint8_t {
+  kStaged = 1,    // Peers cannot reach this rank's rows, so it moves them itself through their windows.
+  kEager = 2,     // This rank has already put its rows in the mailbox.
+  kScatters = 4,  // This rank copies received rows to a second output.
+  kWantsSources = 8,
+  kHybrid = 16,   // Rows cross the network once per node. Ranks must agree on this.
+  kShelved = 32,  // Peers read a copy on the shelf. The host offers this with kStaged; the device picks one.
+  kFillsLate = 64,  // The rows of an eager rank come with a flag of their own, after its header.
+};
+
+/// Where a rank's rows lie, as offsets from its base. Zero means that there is no such tensor.
+struct Target {
+  int64_t x;
+  int64_t x_step;
+  int64_t scales;
+  int64_t scale_row_step;
+  int64_t scale_step;
+  int64_t scale_group_gap;  // Added once per expert before the row's own, with a fixed stride.
+  int64_t ids;
+  int64_t weights;
+  int64_t aux_weights;
+  int64_t sources;
+  int64_t origins;
+  int32_t row_limit;    // Rows of the by-expert layout.
+  int32_t token_limit;  // Rows of the by-token layout.
+  int32_t id_bytes;
+  int32_t source_stride;
+  int32_t mask_weights;
+  int32_t origin_rows;
+};
+
+struct alignas(16) Header {
+  Shape shape;
+  int32_t status;
+  int32_t bad_token;
+  int64_t bad_value;
+  int32_t tokens;
+  std::uint16_t flags;
+  std::uint16_t blocks;
+  int64_t base;  // Filled in by the reader: where it has mapped this rank.
+  Target target;
+};
+
+inline constexpr int kShapeWords = sizeof(Shape) / 4;
+
+}  // namespace tokenferry::protocol

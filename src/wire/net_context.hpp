@@ -1,0 +1,140 @@
+// What calls share with the proxy thread that drives the network, and where it lies.
+//
+// A call reaches another node in one way: it posts "copy these bytes there, then raise this flag". Posts and
+// flags lie in host memory, so neither side needs the other's API. docs/network.md argues the ordering.
+#pragma once
+
+#include "wire/call.hpp"
+
+namespace tokenferry::protocol::net {
+
+/// The flags that one rank can raise at another, once per call slot.
+enum Signal : std::uint8_t {
+  kGreeting,  // A header and counts. Its value is the number of records that came by mail before it.
+  kMail,      // Its flag is raised before a call's mail or greeting lands, to show whose the slot is.
+  kGaveUp,
+  kRequest,  // One per window slot. Its value is a Tally.
+  kReply = kRequest + kWindowSlots,
+  kSignals = kReply + kWindowSlots,
+};
+
+struct Flag {
+  uint64_t stamp;
+  uint64_t value;
+};
+
+/// Offsets are within the greetings for kGreeting, and otherwise within the boxes. Between two annexes
+/// (net/service.hpp), it is they that give the signal and the offsets a meaning.
+struct Put {
+  int32_t peer;
+  int32_t signal;
+  Flag flag;
+  int64_t from = 0;
+  int64_t to = 0;
+  int64_t bytes = 0;
+  uint32_t from_annex = 0;
+  uint32_t to_annex = 0;
+};
+
+struct alignas(64) Post {
+  Put put;
+  uint32_t number;  // Counts from 1, and is written last.
+};
+
+/// What a lane holds.
+struct alignas(8) Tally {
+  uint32_t records;
+  uint32_t cells;
+
+  TF_SHARED static Tally of(uint64_t value) {
+    return {static_cast<uint32_t>(value), static_cast<uint32_t>(value >> 32U)};
+  }
+  [[nodiscard]] TF_SHARED uint64_t value() const { return uint64_t{cells} << 32U | records; }
+};
+
+/// The start of every record that may cross the network.
+struct alignas(16) Label {
+  int32_t token;
+  int32_t first;  // The first of its cells; in a mailbox combine, its column.
+  int32_t cells;
+  int32_t unused;
+};
+
+enum Stage : std::uint8_t { kOpen, kAdmit, kServe, kRelay, kStages };
+
+/// How the blocks of a rank keep step. It lies in the region.
+struct Progress {  // NOLINT(clang-analyzer-optin.performance.Padding): polled words get their own line.
+  uint32_t posts;  // Ever made.
+  alignas(128) uint32_t arrivals[kStages][kWindowSlots];
+  struct Cleared {
+    uint32_t packers;
+    uint32_t told_epoch;  // The last call whose failure the peers were told of.
+    // Flags:
+    uint64_t greeted;
+    uint64_t requested;
+    uint64_t relayed;
+    uint64_t replied;
+  };
+  alignas(128) Cleared call;  // Cleared as each call starts, since a user may reset the epochs.
+};
+
+/// A rank's way to the other nodes. It is fixed for the life of a group.
+struct Fabric {
+  // Host memory.
+  Post* ring;
+  uint32_t ring_size;    // A power of two.
+  int32_t wake;          // Tells the proxy of new posts, where a call can.
+  Flag* flags;           // [kCallSlots][ranks][kSignals]
+  std::byte* greetings;  // [kCallSlots][ranks]
+  int64_t greeting_bytes;
+
+  // What the network reads and writes: [kWindowSlots] for rounds, then [kCallSlots][out, in][outsiders].
+  std::byte* boxes;
+  int64_t boxes_in_region;  // Their offset if the ranks of the node can reach them, else 0.
+  int64_t mail;
+  int64_t mail_lane_bytes;
+  int64_t round_bytes;
+
+  // Offsets in the region.
+  int64_t progress;
+  int64_t node_of;      // int32 [ranks]
+  int64_t first_ranks;  // int32 [nodes + 1]
+  int64_t filled;       // Tally [kWindowSlots][1 + outsiders]: what this rank is packing.
+  int64_t held;         // The same: what it holds for its node.
+
+  int32_t nodes;
+  int32_t largest_node;
+  int32_t outsiders;  // The most ranks that lie outside any one node.
+  // This rank's node:
+  int32_t node;
+  int32_t first;
+  int32_t size;
+
+  [[nodiscard]] TF_SHARED bool local(int rank) const { return rank >= first && rank < first + size; }
+  /// Numbers the ranks of the other nodes from 0, and back.
+  [[nodiscard]] TF_SHARED int ordinal_of(int outsider) const {
+    return outsider < first ? outsider : outsider - size;
+  }
+  [[nodiscard]] TF_SHARED int outsider(int ordinal) const {
+    return ordinal < first ? ordinal : ordinal + size;
+  }
+
+  [[nodiscard]] TF_SHARED Flag* flag(int64_t slot, int ranks, int from, int signal) const {
+    return flags + (slot * ranks + from) * kSignals + signal;
+  }
+  [[nodiscard]] TF_SHARED int64_t mail_lane(int64_t slot, bool inbound, int ordinal) const {
+    return mail + ((slot * 2 + (inbound ? 1 : 0)) * outsiders + ordinal) * mail_lane_bytes;
+  }
+};
+
+/// Releases what this thread has written or acquired to the proxy. `Machine::wake` must follow.
+template <class Machine>
+TF_DEVICE void post(const Fabric& fabric, std::byte* base, const Put& put) {
+  const uint32_t number = Machine::add(&at<Progress>(base, fabric.progress)->posts, 1);
+  Post& entry = fabric.ring[number & (fabric.ring_size - 1)];
+  entry.put = put;
+  Machine::release_fence();
+  Machine::store_flag(&entry.number, number + 1);
+}
+
+}  // namespace tokenferry::protocol::net
