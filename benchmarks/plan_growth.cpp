@@ -48,11 +48,11 @@ class Simulation {
     call_.choice_bytes = 4;
     call_.header.tokens = kTokens;
     call_.header.target.row_limit = call_.header.target.token_limit = kMaxRows;
-    Shape& shape = call_.header.shape;
-    shape.operation = kPlan;
-    shape.by_expert_plan = shape.by_expert = shape.alignment = 1;
-    shape.experts = experts_;
-    shape.top_k = kTopK;
+    Fingerprint& agreed = call_.header.fingerprint;
+    agreed.operation = kPlan;
+    agreed.by_expert_plan = agreed.by_expert = agreed.alignment = 1;
+    agreed.experts = experts_;
+    agreed.top_k = kTopK;
   }
   Simulation(const Simulation&) = delete;
   Simulation& operator=(const Simulation&) = delete;
@@ -65,7 +65,7 @@ class Simulation {
     const int each = kTokens * kTopK / experts_;
     for (int rank = 1; rank < ranks_; ++rank) {
       *ex.header(call_.base, rank) = call_.header;
-      ex.header(call_.base, rank)->shape.plan_id = new_plan_id(ex);
+      ex.header(call_.base, rank)->fingerprint.plan_id = new_plan_id(ex);
       std::fill_n(ex.counts(call_.base, rank), experts_ + ranks_, each);
       *ex.call_flag(call_.base, call_.region.arrived, rank) = stamp(ex.epoch);
     }
@@ -79,23 +79,23 @@ class Simulation {
   void print(double microseconds) const {
     const Settings settings;
     const Region region = Region::of(ranks_, settings.mailbox_bytes, settings.staging_bytes);
-    const auto layout = tokenferry::net::FabricLayout::of(
+    const auto layout = tokenferry::net::NetLayout::of(
         Nodes::of(std::vector<MachineId>(ranks_), kRanksPerNode), 0, region, settings, false);
-    const int64_t payload =
-        kCallSlots * region.mailbox_slot_bytes + kWindowSlots * region.window_slot_bytes + region.shelf_bytes;
+    const int64_t payload = kCallSlots * region.mailbox_slot_bytes +
+                            kStagingSlots * region.staging_slot_bytes + region.bounce_bytes;
     Call combine = call_;
     combine.region = region;
     combine.row_bytes = kRowBytes;
-    combine.header.shape.operation = kCombine;
-    combine.header.shape.partial_sums = 1;
-    const auto lanes = protocol::net::Lanes::of(combine, layout.fabric, true, layout.fabric.nodes - 1);
-    const auto greetings =
+    combine.header.fingerprint.operation = kCombine;
+    combine.header.fingerprint.partial_sums = 1;
+    const auto channels =
+        protocol::net::Channels::of(combine, layout.context, true, layout.context.nodes - 1);
+    const auto headers =
         int64_t{ranks_ - kRanksPerNode} * (sizeof(Header) + int64_t{4} * (experts_ + ranks_));
     std::printf("| %d | %d | %.0f | %.0f | %.0f | %.1f | %.1f | %d |\n", ranks_, experts_, microseconds,
-                static_cast<double>(plan_.size() * sizeof(Route)) / 1024,
-                static_cast<double>(greetings) / 1024,
+                static_cast<double>(plan_.size() * sizeof(Route)) / 1024, static_cast<double>(headers) / 1024,
                 static_cast<double>(layout.region_bytes - payload) / (1 << 20),
-                static_cast<double>(layout.control_bytes) / (1 << 20), lanes.tokens);
+                static_cast<double>(layout.control_bytes) / (1 << 20), channels.tokens);
   }
 
  private:

@@ -57,17 +57,17 @@ void engram_write(BoundGroup& self, nb::handle storage, std::int64_t table_budge
                   std::uintptr_t stream) {
   const Tensor rows = view("engram_write", "storage", storage);
   const nb::gil_scoped_release release;
-  tables::write(self.group.engine(), rows, table_budget, result_budget, as_stream(stream));
+  engram::write(self.group.engine(), rows, table_budget, result_budget, as_stream(stream));
 }
 
-/// Takes the tensors of tables::Operands, then the stream.
+/// Takes the tensors of engram::Operands, then the stream.
 std::int64_t engram_fetch(BoundGroup& self, const nb::args& arguments) {
   const Reader read("engram_fetch");
-  const tables::Operands operands{read.tensor("indices", arguments[0]), read.tensor("data", arguments[1]),
+  const engram::Operands operands{read.tensor("indices", arguments[0]), read.tensor("data", arguments[1]),
                                   read.tensor("sf", arguments[2]), read.tensor("sf", arguments[3])};
   const Stream stream = as_stream(nb::cast<std::uintptr_t>(arguments[4]));
   const nb::gil_scoped_release release;
-  return tables::fetch(self.group.engine(), operands, stream);
+  return engram::fetch(self.group.engine(), operands, stream);
 }
 
 /// The copy that the pipeline and all-gathers make, alone: the benchmark's ceiling for them.
@@ -75,7 +75,7 @@ void copy_without_sms(BoundGroup& self, nb::handle to, nb::handle from, std::uin
   const Tensor target = view("copy", "target", to);
   const Tensor source = view("copy", "source", from);
   const nb::gil_scoped_release release;
-  const Engine::AsideTurn turn(self.group.engine(), "copy");
+  const Engine::PointToPointTurn turn(self.group.engine(), "copy");
   turn.check.require(target.span_bytes() == source.span_bytes(), "target has ", target.span_bytes(),
                      " bytes but source has ", source.span_bytes());
   turn.member().backend->copy_without_sms(target.data, source.data, source.span_bytes(), as_stream(stream));
@@ -105,7 +105,7 @@ void bind_extras(nb::class_<BoundGroup>& group) {
       .def(
           "engram_finish",
           [](BoundGroup& self, std::int64_t ticket, std::uintptr_t stream) {
-            tables::finish(self.group.engine(), ticket, as_stream(stream));
+            engram::finish(self.group.engine(), ticket, as_stream(stream));
           },
           WithoutGil());
 }

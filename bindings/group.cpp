@@ -78,7 +78,7 @@ void count_routing(BoundGroup& self, nb::handle ids, nb::handle per_rank, nb::ha
   };
   const Tensor experts = output("per_expert", per_expert, kInt32, {Checker::kAny});
   check.range("num_experts", experts.shape[0], 1, kMaxExperts);
-  const protocol::Census census{
+  const protocol::RoutingCounts counting{
       matrix_of(choices),
       choices.dtype.bytes(),
       static_cast<int>(choices.shape[0]),
@@ -90,7 +90,7 @@ void count_routing(BoundGroup& self, nb::handle ids, nb::handle per_rank, nb::ha
       output("per_rank", per_rank, kInt32, {ranks}).as<std::int32_t>(),
       output("in_rank", in_rank, kBool, {choices.shape[0], ranks}).as<std::uint8_t>()};
   const nb::gil_scoped_release release;
-  self.group.engine().take_census(census, as_stream(stream));
+  self.group.engine().count_routing(counting, as_stream(stream));
 }
 
 }  // namespace

@@ -69,8 +69,8 @@ class Backend {
   virtual void initialise(std::byte* base, const protocol::Region& region,
                           std::span<std::byte* const> bases) = 0;
 
-  /// Makes later calls reach other nodes through `fabric`, and copies `image` to `place` in the region.
-  virtual void span_nodes(const protocol::net::Fabric& fabric, std::byte* place,
+  /// Makes later calls reach other nodes through `net_context`, and copies `image` to `place` in the region.
+  virtual void span_nodes(const protocol::net::NetContext& net_context, std::byte* place,
                           std::span<const std::byte> image) = 0;
   /// Host memory that calls can reach.
   [[nodiscard]] virtual std::shared_ptr<void> allocate_host(std::int64_t bytes) const = 0;
@@ -88,9 +88,9 @@ class Backend {
 
   /// Runs or queues a call after all earlier ones.
   virtual void launch(const protocol::Call& call, int blocks, Stream stream) = 0;
-  virtual void launch(const protocol::Census& census, Stream stream) = 0;
+  virtual void launch(const protocol::RoutingCounts& counting, Stream stream) = 0;
   /// These follow only the earlier calls of their own queue.
-  virtual void launch(const protocol::LaneCall& call, int blocks, Stream stream) = 0;
+  virtual void launch(const protocol::PipeCall& call, int blocks, Stream stream) = 0;
   virtual void launch(const protocol::FetchCall& call, int blocks, Stream stream) = 0;
   /// Copies in stream order. Either side may be host memory.
   virtual void copy(void* to, const void* from, std::int64_t bytes, Stream stream) = 0;

@@ -46,7 +46,8 @@ std::vector<std::int64_t> lay_out(const Checker& check, const Gathers& state,
   return places;
 }
 
-void write_fingerprint(protocol::Shape& shape, std::span<const std::int64_t> sizes, std::int64_t cursor) {
+void write_fingerprint(protocol::Fingerprint& agreed, std::span<const std::int64_t> sizes,
+                       std::int64_t cursor) {
   constexpr std::int64_t kWord = std::int64_t{1} << 31;
   std::int64_t total = 0;
   std::int64_t checksum = 0;
@@ -55,12 +56,12 @@ void write_fingerprint(protocol::Shape& shape, std::span<const std::int64_t> siz
     checksum = (checksum * 1'000'003 + bytes) % (kWord - 1);
   }
   const auto word = [](std::int64_t value) { return static_cast<std::int32_t>(value); };
-  const protocol::GatherShape words{protocol::kAllGather,
-                                    word(std::ssize(sizes)),
-                                    {word(total / kWord), word(total % kWord)},
-                                    word(checksum),
-                                    {word(cursor / kWord), word(cursor % kWord)}};
-  std::memcpy(&shape, &words, sizeof(words));
+  const protocol::GatherFingerprint words{protocol::kAllGather,
+                                          word(std::ssize(sizes)),
+                                          {word(total / kWord), word(total % kWord)},
+                                          word(checksum),
+                                          {word(cursor / kWord), word(cursor % kWord)}};
+  std::memcpy(&agreed, &words, sizeof(words));
 }
 
 }  // namespace
@@ -69,7 +70,7 @@ Tensor configure(Engine& engine, std::int64_t session_bytes, std::int64_t sessio
                  std::int64_t budget, Stream stream) {
   Engine::Turn turn(engine, "agrs_set_config", stream);
   Membership& member = turn.member();
-  turn.check.require(!engine.fabric, "the group spans ", engine.nodes.count(),
+  turn.check.require(!engine.net_context, "the group spans ", engine.nodes.count(),
                      " nodes; all-gathers need all ranks on one");
   turn.check.require(!member.gathers || !member.gathers->open, "a session is open");
   turn.check.require(session_bytes >= 1 && session_bytes <= std::min(budget, kMostBytes),
@@ -94,7 +95,7 @@ Tensor configure(Engine& engine, std::int64_t session_bytes, std::int64_t sessio
 }
 
 void open_session(Engine& engine) {
-  const Engine::AsideTurn turn(engine, "create_agrs_session");
+  const Engine::PointToPointTurn turn(engine, "create_agrs_session");
   Gathers& state = configured(turn.check, turn.member());
   turn.check.require(!state.open, "a session is already open; they do not nest");
   state.open = true;
@@ -102,12 +103,12 @@ void open_session(Engine& engine) {
 }
 
 void close_session(Engine& engine) {
-  const Engine::AsideTurn turn(engine, "destroy_agrs_session");
+  const Engine::PointToPointTurn turn(engine, "destroy_agrs_session");
   in_session(turn.check, turn.member()).open = false;
 }
 
 std::vector<std::int64_t> next_places(Engine& engine, std::span<const std::int64_t> sizes) {
-  const Engine::AsideTurn turn(engine, "agrs_get_inplace_tensor");
+  const Engine::PointToPointTurn turn(engine, "agrs_get_inplace_tensor");
   std::vector<std::int64_t> places = lay_out(turn.check, in_session(turn.check, turn.member()), sizes);
   places.pop_back();
   return places;
@@ -141,7 +142,7 @@ std::vector<std::int64_t> all_gather(Engine& engine, std::span<const Tensor> ten
     if (tensors[index].data != own) backend.copy_without_sms(own, tensors[index].data, sizes[index], stream);
   }
   protocol::Call call = turn.new_call(protocol::kAllGather);
-  write_fingerprint(call.header.shape, sizes, state.cursor);
+  write_fingerprint(call.header.fingerprint, sizes, state.cursor);
   turn.run_around(call, [&] {
     // Each rank starts with another peer, so that no link carries all the copies at once.
     for (int step = 1; step < engine.ranks; ++step) {

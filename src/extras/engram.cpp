@@ -11,7 +11,7 @@ namespace tokenferry {
 
 using protocol::FetchCall;
 
-struct Tables {
+struct EngramStore {
   /// A fetch whose rows from other nodes have yet to be collected.
   struct Pending {
     FetchCall call;
@@ -28,20 +28,20 @@ struct Tables {
   std::optional<Pending> pending;
 };
 
-namespace tables {
+namespace engram {
 namespace {
 
 using protocol::round_up;
 
-enum Word : std::uint8_t { kEntries, kHidden, kElementBytes, kSerial, kAnnex };
+enum Word : std::uint8_t { kEntries, kHidden, kElementBytes, kSerial, kService };
 
 int blocks_for(const Engine& engine, const FetchCall& call) {
   return static_cast<int>(std::min<std::int64_t>(call.items + 1, engine.default_sms));
 }
 
 void collect(const Engine& engine, const Membership& member, std::optional<Stream> stream = {}) {
-  if (!member.tables) return;
-  if (const auto pending = std::exchange(member.tables->pending, {}))
+  if (!member.engram) return;
+  if (const auto pending = std::exchange(member.engram->pending, {}))
     member.backend->launch(pending->call, blocks_for(engine, pending->call),
                            stream.value_or(pending->stream));
 }
@@ -56,19 +56,19 @@ class Writer {
     collect(engine_, member_);
     turn_.settle();
     // Writing a table of the same size again takes no more memory.
-    own_ = member_.tables ? member_.tables->mapped[engine_.rank] : nullptr;
+    own_ = member_.engram ? member_.engram->mapped[engine_.rank] : nullptr;
     if (!own_ || own_->bytes != bytes) own_ = HostTable::create(*member_.backend, bytes);
     member_.peers->offer_table(own_->serial, own_->descriptor);
     const Note note{rows.shape[0], rows.shape[1], rows.dtype.bytes(), own_->serial,
                     member_.network ? member_.network->new_key() : 0};
     // If a meeting is in doubt, a peer may be writing its table.
-    const auto drop_tables = [this] { member_.tables.reset(); };
-    const Notes notes = turn_.meet(protocol::kTableWrite, note, drop_tables, true);
+    const auto drop_store = [this] { member_.engram.reset(); };
+    const Notes notes = turn_.meet(protocol::kTableWrite, note, drop_store, true);
     turn_.require_agreement(notes,
                             {"the rows of storage", "the columns of storage", "storage's element size"});
 
     // No rank fetches between the two meetings. If the second fails, none has a table.
-    const std::shared_ptr<Tables> old = std::exchange(member_.tables, nullptr);
+    const std::shared_ptr<EngramStore> old = std::exchange(member_.engram, nullptr);
     member_.backend->copy(own_->on_host(), rows.data, bytes, stream_);
     tables_->dtype = rows.dtype;
     tables_->result_budget = result_budget;
@@ -81,8 +81,8 @@ class Writer {
       tables_->mapped.push_back(map(rank, notes[rank], old ? old->mapped[rank] : nullptr));
     upload_addresses();
     if (member_.network) serve(notes);
-    turn_.meet(protocol::kTableWrite, {}, drop_tables);
-    member_.tables = tables_;
+    turn_.meet(protocol::kTableWrite, {}, drop_store);
+    member_.engram = tables_;
   }
 
  private:
@@ -110,7 +110,7 @@ class Writer {
     const auto bytes = std::ssize(std::as_bytes(std::span(image_)));
     tables_->block = member_.arena->allocate(bytes);
     member_.backend->copy(tables_->block.get(), static_cast<const void*>(image_.data()), bytes, stream_);
-    tables_->call.aside.state = static_cast<protocol::QueueState*>(tables_->block.get());
+    tables_->call.p2p.state = static_cast<protocol::QueueState*>(tables_->block.get());
     tables_->call.tables = static_cast<const std::byte**>(tables_->block.get()) + kStateWords;
   }
 
@@ -119,7 +119,7 @@ class Writer {
     net::RowService::Setup setup{};
     setup.rank = engine_.rank;
     for (int rank = 0; rank < engine_.ranks; ++rank) {
-      setup.keys.push_back(static_cast<std::uint32_t>(notes[rank].value_or(Note{})[kAnnex]));
+      setup.keys.push_back(static_cast<std::uint32_t>(notes[rank].value_or(Note{})[kService]));
       setup.remote.push_back(!engine_.nodes.together(rank, engine_.rank));
     }
     setup.entries = call.entries;
@@ -134,8 +134,8 @@ class Writer {
     setup.flags = call.flags = protocol::at<protocol::net::Flag>(memory, 0);
     setup.asked = call.asked = protocol::at<std::int64_t>(memory, asked);
     setup.inbox = call.inbox = memory + inbox;
-    call.annex = setup.keys[engine_.rank];
-    tables_->attachment.emplace(member_.network, call.annex,
+    call.service = setup.keys[engine_.rank];
+    tables_->attachment.emplace(member_.network, call.service,
                                 std::make_shared<net::RowService>(std::move(setup)));
   }
 
@@ -144,7 +144,7 @@ class Writer {
   Membership& member_;
   Stream stream_;
   std::shared_ptr<HostTable> own_;
-  std::shared_ptr<Tables> tables_ = std::make_shared<Tables>();
+  std::shared_ptr<EngramStore> engram_ = std::make_shared<EngramStore>();
   std::vector<const std::byte*> image_;
 };
 
@@ -177,15 +177,15 @@ void write(Engine& engine, const Tensor& rows, std::int64_t table_budget, std::i
 
 std::int64_t fetch(Engine& engine, const Operands& operands, Stream stream) {
   static std::atomic<std::int64_t> last_ticket = 0;
-  const Engine::AsideTurn turn(engine, "engram_fetch");
+  const Engine::PointToPointTurn turn(engine, "engram_fetch");
   const Checker& check = turn.check;
   const Membership& member = turn.member();
-  if (!member.tables) check.fail("no engram_write has succeeded on this buffer");
-  Tables& tables = *member.tables;
+  if (!member.engram) check.fail("no engram_write has succeeded on this buffer");
+  EngramStore& tables = *member.engram;
   const Tensor& indices = operands.indices;
   check.tensor("indices", indices, {kInt32, kInt64}, {Checker::kAny, Checker::kAny});
   FetchCall call = tables.call;
-  call.aside = turn.new_call(protocol::kTableFetch, protocol::kFetches, tables.call.aside.state);
+  call.p2p = turn.new_call(protocol::kTableFetch, protocol::kFetches, tables.call.p2p.state);
   call.half = protocol::kSend;
   call.indices = matrix_of(indices);
   call.index_bytes = indices.dtype.bytes();
@@ -206,19 +206,19 @@ std::int64_t fetch(Engine& engine, const Operands& operands, Stream stream) {
   turn.raise_failure();
   const std::int64_t ticket = ++last_ticket;
   call.half = protocol::kReceive;
-  if (call.annex != 0) tables.pending = {call, stream, ticket};
+  if (call.service != 0) tables.pending = {call, stream, ticket};
   return ticket;
 }
 
 void finish(Engine& engine, std::int64_t ticket, Stream stream) {
-  const Engine::AsideTurn turn(engine, "engram_fetch");
+  const Engine::PointToPointTurn turn(engine, "engram_fetch");
   const Membership& member = turn.member();
-  if (member.tables) {
-    const auto& pending = member.tables->pending;
+  if (member.engram) {
+    const auto& pending = member.engram->pending;
     if (pending && pending->ticket == ticket) collect(engine, member, stream);
   }
   turn.raise_failure();
 }
 
-}  // namespace tables
+}  // namespace engram
 }  // namespace tokenferry

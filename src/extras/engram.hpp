@@ -4,7 +4,7 @@
 
 #include "runtime/engine.hpp"
 
-namespace tokenferry::tables {
+namespace tokenferry::engram {
 
 /// Collective, and the host waits. Copies `rows`, `[entries, hidden]` on the group's device or the CPU, which
 /// may take up to `table_budget` bytes. A fetch may then return up to `result_budget`.
@@ -23,4 +23,4 @@ std::int64_t fetch(Engine& engine, const Operands& operands, Stream stream);
 /// Waits, in stream order, for the rows from other nodes.
 void finish(Engine& engine, std::int64_t ticket, Stream stream);
 
-}  // namespace tokenferry::tables
+}  // namespace tokenferry::engram

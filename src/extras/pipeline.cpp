@@ -8,13 +8,13 @@
 
 namespace tokenferry {
 
-using protocol::LaneCall;
+using protocol::PipeCall;
 using protocol::net::Flag;
 
 struct Pipeline {
-  /// One end of a lane.
+  /// One end of a pipe.
   struct End {
-    LaneCall call{};
+    PipeCall call{};
     bool present = false;  // The peer was not masked.
     // The messages so far. The copy engines need it, and it is unknown after a failure or a graph capture.
     std::optional<std::uint64_t> count = 0;
@@ -40,7 +40,7 @@ constexpr std::int64_t kMostDepth = 1 << 20;
 // The posts of all four ends must fit the proxy's ring.
 constexpr std::int64_t kMostRemoteDepth = 256;
 
-enum Word : std::uint8_t { kMessageBytes, kDepth, kBlock, kAnnex, kInboxes };
+enum Word : std::uint8_t { kMessageBytes, kDepth, kBlock, kService, kInboxes };
 
 /// Side 0 faces the next rank and side 1 the previous one. In a ring of one or two, side 0 faces both.
 struct Ring {
@@ -52,8 +52,8 @@ struct Ring {
   [[nodiscard]] int peers_side(int side) const { return sides() - 1 - side; }
 };
 
-/// Lays out and allocates one rank's memory: a block of the arena for the lanes within its node, and an annex
-/// for the others. Each has the flags of both sides.
+/// Lays out and allocates one rank's memory: a block of the arena for the pipes within its node, and a
+/// service for the others. Each has the flags of both sides.
 class Builder {
  public:
   Builder(Engine::Turn& turn, std::int64_t message_bytes, std::int64_t depth, Stream stream)
@@ -65,9 +65,9 @@ class Builder {
         note_{message_bytes, depth} {
     const auto control_bytes = round_up<std::int64_t>(kStateBytes + flag_bytes(), 512);
     std::int64_t block_bytes = control_bytes;
-    std::int64_t annex_bytes = 0;
+    std::int64_t service_bytes = 0;
     for (int side = 0; side < ring_.sides(); ++side) {
-      std::int64_t& end = local(side) ? block_bytes : annex_bytes;
+      std::int64_t& end = local(side) ? block_bytes : service_bytes;
       note_.at(kInboxes + side) = end;
       end += slots(side) * slot_bytes_ * (local(side) ? 1 : 2);  // Across nodes, an outbox follows.
     }
@@ -76,7 +76,7 @@ class Builder {
     note_[kBlock] = engine_.offset_of(pipeline_->block);
     zeros_.resize(control_bytes);
     member_.backend->copy(pipeline_->block.data, zeros_.data(), control_bytes, stream);
-    if (annex_bytes != 0) attach(annex_bytes);
+    if (service_bytes != 0) attach(service_bytes);
   }
 
   [[nodiscard]] const Note& note() const { return note_; }
@@ -85,8 +85,8 @@ class Builder {
     for (int side = 0; side < ring_.sides(); ++side) {
       const std::optional<Note>& theirs = notes[ring_.peer(side)];
       if (!theirs) continue;
-      pipeline_->ends.at(kSends + side) = {lane(kSends + side, side, *theirs), true};
-      pipeline_->ends.at(kReceives + side) = {lane(kReceives + side, side, *theirs), true};
+      pipeline_->ends.at(kSends + side) = {pipe_end(kSends + side, side, *theirs), true};
+      pipeline_->ends.at(kReceives + side) = {pipe_end(kReceives + side, side, *theirs), true};
     }
     return pipeline_;
   }
@@ -107,24 +107,24 @@ class Builder {
     net::Place slots = member_.network->allocate(bytes);
     std::shared_ptr<void> flags = member_.backend->allocate_host(flag_bytes());
     std::memset(flags.get(), 0, flag_bytes());
-    annex_slots_ = slots.area.data;
-    annex_flags_ = static_cast<Flag*>(flags.get());
+    service_slots_ = slots.area.data;
+    service_flags_ = static_cast<Flag*>(flags.get());
     const std::uint32_t key = member_.network->new_key();
-    note_[kAnnex] = key;
+    note_[kService] = key;
     pipeline_->attachment.emplace(
         member_.network, key,
         std::make_shared<net::Slots>(std::move(slots), std::move(flags),
-                                     std::span(annex_flags_, first_flag(2, false))));
+                                     std::span(service_flags_, first_flag(2, false))));
   }
 
-  [[nodiscard]] LaneCall lane(int queue, int side, const Note& theirs) const {
+  [[nodiscard]] PipeCall pipe_end(int queue, int side, const Note& theirs) const {
     const bool sends = queue < kReceives;
     const std::int64_t inbox = note_.at(kInboxes + side);
     const std::int64_t their_inbox = theirs.at(kInboxes + ring_.peers_side(side));
     const std::int64_t their_flag = first_flag(ring_.peers_side(side), !sends);
     auto* block = pipeline_->block.as<std::byte>();
-    LaneCall call{};
-    call.aside.state = protocol::at<protocol::QueueState>(block, 0) + queue;
+    PipeCall call{};
+    call.p2p.state = protocol::at<protocol::QueueState>(block, 0) + queue;
     call.peer = ring_.peer(side);
     call.depth = depth_;
     call.slots = slots(side);
@@ -139,16 +139,16 @@ class Builder {
       return call;
     }
     const std::int64_t outbox = inbox + depth_ * slot_bytes_;
-    call.first_slot = annex_slots_ + (sends ? outbox : inbox);
-    call.heard = annex_flags_ + first_flag(side, sends);
+    call.first_slot = service_slots_ + (sends ? outbox : inbox);
+    call.heard = service_flags_ + first_flag(side, sends);
     call.put = {call.peer,
                 static_cast<std::int32_t>(their_flag),
                 {},
                 outbox,
                 their_inbox,
                 0,
-                static_cast<std::uint32_t>(note_[kAnnex]),
-                static_cast<std::uint32_t>(theirs[kAnnex])};
+                static_cast<std::uint32_t>(note_[kService]),
+                static_cast<std::uint32_t>(theirs[kService])};
     return call;
   }
 
@@ -160,12 +160,13 @@ class Builder {
   Note note_;
   std::shared_ptr<Pipeline> pipeline_ = std::make_shared<Pipeline>();
   std::vector<std::byte> zeros_;
-  std::byte* annex_slots_ = nullptr;
-  Flag* annex_flags_ = nullptr;
+  std::byte* service_slots_ = nullptr;
+  Flag* service_flags_ = nullptr;
 };
 
 /// Returns the queue of the call.
-int check_transfer(const Engine::AsideTurn& turn, bool sends, const Tensor& tensor, std::int64_t peer) {
+int check_transfer(const Engine::PointToPointTurn& turn, bool sends, const Tensor& tensor,
+                   std::int64_t peer) {
   const Checker& check = turn.check;
   const Pipeline* pipeline = turn.member().pipeline.get();
   if (pipeline == nullptr) check.fail("no pp_set_config has succeeded on this buffer");
@@ -184,7 +185,7 @@ int check_transfer(const Engine::AsideTurn& turn, bool sends, const Tensor& tens
 
 void transfer(Engine& engine, bool sends, const Tensor& tensor, std::int64_t peer, std::int64_t sms,
               Stream stream) {
-  const Engine::AsideTurn turn(engine, sends ? "pp_send" : "pp_recv");
+  const Engine::PointToPointTurn turn(engine, sends ? "pp_send" : "pp_recv");
   const int queue = check_transfer(turn, sends, tensor, peer);
   turn.check.require(sms >= 0, "num_sms is ", sms, "; it must be at least 0");
   // Before the launch, so that a call that raises an earlier failure has done nothing.
@@ -198,9 +199,9 @@ void transfer(Engine& engine, bool sends, const Tensor& tensor, std::int64_t pee
   Backend& backend = *turn.member().backend;
   Pipeline::End& end = turn.member().pipeline->ends.at(queue);
   if (backend.capturing(stream) || engine.queue_failures(queue) != end.failures) end.count.reset();
-  LaneCall call = end.call;
-  call.aside = turn.new_call(sends ? protocol::kPipelineSend : protocol::kPipelineReceive, queue,
-                             end.call.aside.state);
+  PipeCall call = end.call;
+  call.p2p =
+      turn.new_call(sends ? protocol::kPipelineSend : protocol::kPipelineReceive, queue, end.call.p2p.state);
   call.number = end.count ? ++*end.count : 0;
   call.tensor = tensor.as<std::byte>();
   call.bytes = tensor.span_bytes();
@@ -212,7 +213,7 @@ void transfer(Engine& engine, bool sends, const Tensor& tensor, std::int64_t pee
     call.steps = protocol::kCloseSlot;
     backend.launch(call, 1, stream);
   } else {
-    constexpr std::int64_t kBlockBytes = 4 * protocol::kLanePiece;
+    constexpr std::int64_t kBlockBytes = 4 * protocol::kPipePiece;
     const std::int64_t budget = std::min<std::int64_t>(sms == 0 ? engine.default_sms : sms, engine.max_sms);
     call.steps = protocol::kAllSteps;
     backend.launch(call, static_cast<int>(std::min(call.bytes / kBlockBytes + 1, budget)), stream);
@@ -226,7 +227,7 @@ void configure(Engine& engine, std::int64_t message_bytes, std::int64_t depth, s
                Stream stream) {
   Engine::Turn turn(engine, "pp_set_config", stream);
   turn.check.range("num_max_tensor_bytes", message_bytes, 1, kMostBytes);
-  turn.check.range("num_max_inflight_tensors", depth, 1, engine.fabric ? kMostRemoteDepth : kMostDepth);
+  turn.check.range("num_max_inflight_tensors", depth, 1, engine.net_context ? kMostRemoteDepth : kMostDepth);
   turn.check.require(message_bytes <= budget / 4 / depth, "4 x num_max_tensor_bytes (", message_bytes,
                      ") x num_max_inflight_tensors (", depth, ") exceeds num_bytes, ", budget);
   Membership& member = turn.member();

@@ -14,9 +14,9 @@ namespace {
 
 using namespace std::chrono_literals;
 using protocol::kCallSlots;
-using protocol::kWindowSlots;
+using protocol::kStagingSlots;
 using protocol::round_up;
-using protocol::net::Fabric;
+using protocol::net::NetContext;
 using std::chrono::steady_clock;
 
 constexpr std::int64_t kPage = 4096;
@@ -24,8 +24,8 @@ constexpr std::int64_t kPage = 4096;
 constexpr std::int64_t kMostRoundBytes = 2 << 20;
 constexpr auto kLeaveTime = 5s;
 
-std::int64_t ring_bytes(const Fabric& fabric) {
-  return fabric.ring_size * std::int64_t{sizeof(protocol::net::Post)};
+std::int64_t ring_bytes(const NetContext& context) {
+  return context.ring_size * std::int64_t{sizeof(protocol::net::Post)};
 }
 
 std::int64_t flag_bytes(std::int64_t ranks) {
@@ -33,40 +33,40 @@ std::int64_t flag_bytes(std::int64_t ranks) {
                   kPage);
 }
 
-/// The first contents of the Fabric's part of the region.
-std::vector<std::byte> region_image(const Fabric& fabric, const Nodes& nodes) {
-  std::vector<std::byte> image(fabric.filled - fabric.progress);
-  std::ranges::copy(std::as_bytes(std::span(nodes.node_of)), &image[fabric.node_of - fabric.progress]);
+/// The first contents of the NetContext's part of the region.
+std::vector<std::byte> region_image(const NetContext& context, const Nodes& nodes) {
+  std::vector<std::byte> image(context.filled - context.progress);
+  std::ranges::copy(std::as_bytes(std::span(nodes.node_of)), &image[context.node_of - context.progress]);
   std::ranges::copy(std::as_bytes(std::span(nodes.first_ranks)),
-                    &image[fabric.first_ranks - fabric.progress]);
+                    &image[context.first_ranks - context.progress]);
   return image;
 }
 
 }  // namespace
 
-FabricLayout FabricLayout::of(const Nodes& nodes, int rank, const protocol::Region& region,
-                              const Settings& settings, bool on_cpu) {
+NetLayout NetLayout::of(const Nodes& nodes, int rank, const protocol::Region& region,
+                        const Settings& settings, bool on_cpu) {
   const std::vector<int> sizes = nodes.sizes();
   const std::int64_t ranks = std::ssize(nodes.node_of);
-  FabricLayout layout;
-  Fabric& fabric = layout.fabric;
-  fabric.nodes = nodes.count();
-  fabric.largest_node = std::ranges::max(sizes);
-  fabric.outsiders = static_cast<int>(ranks) - std::ranges::min(sizes);
-  fabric.node = nodes.node_of[rank];
-  fabric.first = nodes.first_ranks[fabric.node];
-  fabric.size = sizes[fabric.node];
+  NetLayout layout;
+  NetContext& context = layout.context;
+  context.nodes = nodes.count();
+  context.largest_node = std::ranges::max(sizes);
+  context.outsiders = static_cast<int>(ranks) - std::ranges::min(sizes);
+  context.node = nodes.node_of[rank];
+  context.first = nodes.first_ranks[context.node];
+  context.size = sizes[context.node];
 
   // A call has at most a few posts per peer outstanding.
-  fabric.ring_size = std::bit_ceil(static_cast<std::uint32_t>(32 * ranks + 2048));
-  fabric.greeting_bytes =
+  context.ring_size = std::bit_ceil(static_cast<std::uint32_t>(32 * ranks + 2048));
+  context.header_bytes =
       round_up<std::int64_t>(std::int64_t{sizeof(protocol::Header)} + 4 * (kMaxExperts + ranks), 128);
-  layout.control_bytes = ring_bytes(fabric) + flag_bytes(ranks) + kCallSlots * ranks * fabric.greeting_bytes;
+  layout.control_bytes = ring_bytes(context) + flag_bytes(ranks) + kCallSlots * ranks * context.header_bytes;
 
-  fabric.round_bytes = std::min(settings.round_bytes, kMostRoundBytes);
-  fabric.mail = kWindowSlots * region.window_slot_bytes;
-  fabric.mail_lane_bytes = region.mailbox_slot_bytes / fabric.outsiders / 16 * 16;
-  layout.box_bytes = fabric.mail_lane(kCallSlots, false, 0);
+  context.round_bytes = std::min(settings.round_bytes, kMostRoundBytes);
+  context.mail = kStagingSlots * region.staging_slot_bytes;
+  context.mail_channel_bytes = region.mailbox_slot_bytes / context.outsiders / 16 * 16;
+  layout.box_bytes = context.mail_channel(kCallSlots, false, 0);
 
   std::int64_t end = region.bytes;
   const auto take = [&end](std::int64_t bytes, std::int64_t alignment = 256) {
@@ -75,24 +75,24 @@ FabricLayout FabricLayout::of(const Nodes& nodes, int rank, const protocol::Regi
     return begin;
   };
   const std::int64_t tally_bytes =
-      std::int64_t{sizeof(protocol::net::Tally)} * kWindowSlots * (1 + fabric.outsiders);
-  fabric.progress = take(sizeof(protocol::net::Progress));
-  fabric.node_of = take(4 * ranks);
-  fabric.first_ranks = take(4 * std::ssize(nodes.first_ranks));
-  fabric.filled = take(tally_bytes);
-  fabric.held = take(tally_bytes);
-  if (on_cpu) fabric.boxes_in_region = take(layout.box_bytes, kPage);
+      std::int64_t{sizeof(protocol::net::Tally)} * kStagingSlots * (1 + context.outsiders);
+  context.progress = take(sizeof(protocol::net::Progress));
+  context.node_of = take(4 * ranks);
+  context.first_ranks = take(4 * std::ssize(nodes.first_ranks));
+  context.filled = take(tally_bytes);
+  context.held = take(tally_bytes);
+  if (on_cpu) context.boxes_in_region = take(layout.box_bytes, kPage);
   layout.region_bytes = end;
   return layout;
 }
 
-Network::Network(const GroupOptions& options, const Membership& member, const FabricLayout& layout)
+Network::Network(const GroupOptions& options, const Membership& member, const NetLayout& layout)
     : rank_(options.rank),
       on_cpu_(options.device == kCpu),
       backend_(*member.backend),
       mapping_(*member.mapping),
       host_(*member.link),
-      fabric_(layout.fabric),
+      context_(layout.context),
       wake_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!wake_) throw_errno("create an event descriptor");
   backend_.with_device([&] { transport_ = open_ucx(options.size, options.ucx_library); });
@@ -102,27 +102,27 @@ Network::Network(const GroupOptions& options, const Membership& member, const Fa
   if (!on_cpu_) boxes_ = allocate(layout.box_bytes).owner;
   control_ = backend_.allocate_host(layout.control_bytes);
   auto* control = static_cast<std::byte*>(control_.get());
-  const std::int64_t greetings = ring_bytes(fabric_) + flag_bytes(options.size);
-  std::memset(control, 0, greetings);
-  fabric_.ring = protocol::at<protocol::net::Post>(control, 0);
-  fabric_.flags = protocol::at<protocol::net::Flag>(control, ring_bytes(fabric_));
-  fabric_.greetings = control + greetings;
-  fabric_.boxes = on_cpu_ ? base + fabric_.boxes_in_region : static_cast<std::byte*>(boxes_.get());
-  fabric_.wake = wake_.get();
-  backend_.span_nodes(fabric_, base + fabric_.progress, region_image(fabric_, member.nodes));
+  const std::int64_t headers = ring_bytes(context_) + flag_bytes(options.size);
+  std::memset(control, 0, headers);
+  context_.ring = protocol::at<protocol::net::Post>(control, 0);
+  context_.flags = protocol::at<protocol::net::Flag>(control, ring_bytes(context_));
+  context_.headers = control + headers;
+  context_.boxes = on_cpu_ ? base + context_.boxes_in_region : static_cast<std::byte*>(boxes_.get());
+  context_.wake = wake_.get();
+  backend_.span_nodes(context_, base + context_.progress, region_image(context_, member.nodes));
 
   setup_ = {rank_,
             {},
-            fabric_,
+            context_,
             &host_,
-            {fabric_.greetings, layout.control_bytes - greetings},
-            {fabric_.boxes, layout.box_bytes, on_device, !on_cpu_},
+            {context_.headers, layout.control_bytes - headers},
+            {context_.boxes, layout.box_bytes, on_device, !on_cpu_},
             [this] { return backend_.order_remote_writes(); },
             [this, base] {
               if (on_cpu_) cpu::Machine::ring(protocol::at<protocol::Control>(base, 0));
             }};
   backend_.with_device([this] {
-    transport_->enrol(setup_.greetings);
+    transport_->enrol(setup_.headers);
     transport_->enrol(setup_.boxes);
   });
 }
@@ -194,35 +194,35 @@ void Network::run_on_proxy(Task task) {
   outcome.get();
 }
 
-void Network::attach(std::uint32_t key, std::shared_ptr<Annex> annex) {
-  annexes_.push_back(std::move(annex));
+void Network::attach(std::uint32_t key, std::shared_ptr<Service> service) {
+  services_.push_back(std::move(service));
   run_on_proxy(Task([this, key] {
-    Area& area = annexes_.back()->area;
+    Area& area = services_.back()->area;
     if (area.bytes != 0) transport_->enrol(area);
-    proxy_->attach(key, annexes_.back());
+    proxy_->attach(key, services_.back());
   }));
 }
 
 void Network::detach(std::uint32_t key) {
   if (::getpid() != process_) return;
-  std::vector<std::shared_ptr<Annex>> unused;
+  std::vector<std::shared_ptr<Service>> unused;
   run_on_proxy(Task([&] {
     proxy_->step();  // What calls have posted for it still goes out.
     proxy_->detach(key);
-    // An annex with a transfer in flight is left for a later turn.
-    for (std::shared_ptr<Annex>& annex : annexes_) {
-      if (annex.use_count() != 1) continue;
-      transport_->withdraw(annex->area);
-      unused.push_back(std::move(annex));
+    // A service with a transfer in flight is left for a later turn.
+    for (std::shared_ptr<Service>& service : services_) {
+      if (service.use_count() != 1) continue;
+      transport_->withdraw(service->area);
+      unused.push_back(std::move(service));
     }
-    std::erase(annexes_, nullptr);
+    std::erase(services_, nullptr);
   }));
 }
 
 Attachment::Attachment(const std::shared_ptr<Network>& network, std::uint32_t key,
-                       std::shared_ptr<Annex> annex)
+                       std::shared_ptr<Service> service)
     : network_(network), key_(key) {
-  network->attach(key, std::move(annex));
+  network->attach(key, std::move(service));
 }
 
 Attachment::~Attachment() {
@@ -231,9 +231,9 @@ Attachment::~Attachment() {
 
 void Network::join(const std::vector<std::string>& addresses, Deadline deadline) {
   for (int rank = 0; rank < std::ssize(addresses); ++rank) {
-    if (!fabric_.local(rank)) transport_->connect(rank, addresses[rank]);
+    if (!context_.local(rank)) transport_->connect(rank, addresses[rank]);
   }
-  description_ = transport_->describe(fabric_.outsider(0));
+  description_ = transport_->describe(context_.outsider(0));
   if (!on_cpu_)
     description_ += setup_.boxes.on_device ? "; rows in GPU memory" : "; rows in pinned host memory";
   proxy_->tell_all(kJoined);
@@ -251,10 +251,10 @@ void Network::join(const std::vector<std::string>& addresses, Deadline deadline)
 
 void Network::leave() {
   const std::chrono::nanoseconds timeout(std::atomic_ref(host_.timeout_ns).load());
-  // An annex may have a large message on its way, or peers to serve.
+  // A service may have a large message on its way, or peers to serve.
   const auto deadline =
       steady_clock::now() +
-      (annexes_.empty() ? std::min<std::chrono::nanoseconds>(kLeaveTime, timeout) : timeout);
+      (services_.empty() ? std::min<std::chrono::nanoseconds>(kLeaveTime, timeout) : timeout);
   proxy_->step();  // The last call's posts come first.
   proxy_->tell_all(kLeaving);
   serve_until([&] { return proxy_->may_leave() || steady_clock::now() > deadline; });

@@ -14,23 +14,23 @@
 
 namespace tokenferry::net {
 
-/// The sizes and offsets of a rank's Fabric. What it needs in the region follows the rest of it.
-struct FabricLayout {
-  protocol::net::Fabric fabric{};
+/// The sizes and offsets of a rank's NetContext. What it needs in the region follows the rest of it.
+struct NetLayout {
+  protocol::net::NetContext context{};
   std::int64_t region_bytes = 0;
-  std::int64_t control_bytes = 0;  // Host memory for the ring, the flags and the greetings.
+  std::int64_t control_bytes = 0;  // Host memory for the ring, the flags and the headers.
   std::int64_t box_bytes = 0;
 
-  static FabricLayout of(const Nodes& nodes, int rank, const protocol::Region& region,
-                         const Settings& settings, bool on_cpu);
+  static NetLayout of(const Nodes& nodes, int rank, const protocol::Region& region, const Settings& settings,
+                      bool on_cpu);
 };
 
 class Network;
 
-/// Keeps an annex attached. One that is still attached when the network closes stays to its end.
+/// Keeps a service attached. One that is still attached when the network closes stays to its end.
 class Attachment {
  public:
-  Attachment(const std::shared_ptr<Network>& network, std::uint32_t key, std::shared_ptr<Annex> annex);
+  Attachment(const std::shared_ptr<Network>& network, std::uint32_t key, std::shared_ptr<Service> service);
   Attachment(const Attachment&) = delete;
   Attachment& operator=(const Attachment&) = delete;
   ~Attachment();
@@ -43,7 +43,7 @@ class Attachment {
 class Network {
  public:
   /// `member` has its backend, its host link and its region.
-  Network(const GroupOptions& options, const Membership& member, const FabricLayout& layout);
+  Network(const GroupOptions& options, const Membership& member, const NetLayout& layout);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
   /// Tells the peers that this rank has gone, and waits briefly until they have what it sent. While it serves
@@ -56,12 +56,12 @@ class Network {
   void connect(std::vector<std::string> addresses, std::vector<Token> secrets, bool cores_to_spare,
                Deadline deadline);
 
-  /// A key for an annex.
+  /// A key for a service.
   [[nodiscard]] std::uint32_t new_key() { return ++last_key_; }
   /// Memory that calls and the network can both reach, of the same kind as the boxes.
   [[nodiscard]] Place allocate(std::int64_t bytes) const;
 
-  [[nodiscard]] const protocol::net::Fabric& fabric() const { return fabric_; }
+  [[nodiscard]] const protocol::net::NetContext& context() const { return context_; }
   [[nodiscard]] std::int64_t bytes_sent() const { return proxy_->bytes_sent(); }
   [[nodiscard]] const std::string& description() const { return description_; }
 
@@ -69,7 +69,7 @@ class Network {
   friend Attachment;
   using Task = std::packaged_task<void()>;
 
-  void attach(std::uint32_t key, std::shared_ptr<Annex> annex);
+  void attach(std::uint32_t key, std::shared_ptr<Service> service);
   void detach(std::uint32_t key);
   void run_on_proxy(Task task);
   [[nodiscard]] bool keeps_boxes_on_device() const;
@@ -83,13 +83,13 @@ class Network {
   Backend& backend_;
   const Mapping& mapping_;
   protocol::HostLink& host_;
-  protocol::net::Fabric fabric_;
+  protocol::net::NetContext context_;
   Proxy::Setup setup_{};
   std::shared_ptr<void> control_;
   std::shared_ptr<void> boxes_;
   // Freeing a device's memory waits for its kernels, so the proxy's thread must never hold the last
   // reference.
-  std::vector<std::shared_ptr<Annex>> annexes_;
+  std::vector<std::shared_ptr<Service>> services_;
   std::uint32_t last_key_ = 0;
   std::atomic<Task*> task_ = nullptr;
   Descriptor wake_;

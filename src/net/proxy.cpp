@@ -15,9 +15,11 @@ using std::chrono::steady_clock;
 constexpr auto kStallTime = std::chrono::seconds(1);
 
 std::uint64_t epoch_of(std::uint64_t stamp) { return stamp >> protocol::kStepBits; }
-bool in_round(const Put& put) { return put.to_annex == 0 && put.signal >= kRequest && put.signal < kSignals; }
+bool in_round(const Put& put) {
+  return put.to_service == 0 && put.signal >= kRequest && put.signal < kSignals;
+}
 
-bool gives_up(const Put& put) { return put.to_annex == 0 && put.signal == kGaveUp; }
+bool gives_up(const Put& put) { return put.to_service == 0 && put.signal == kGaveUp; }
 
 template <class T>
 void publish(T& word, T value) {
@@ -40,35 +42,35 @@ Proxy::~Proxy() {
 }
 
 bool Proxy::remote(int rank) const {
-  return rank >= 0 && rank < std::ssize(peers_) && !setup_.fabric.local(rank);
+  return rank >= 0 && rank < std::ssize(peers_) && !setup_.context.local(rank);
 }
 
 const Area& Proxy::area_of(const Put& put) const {
-  return put.signal == kGreeting ? setup_.greetings : setup_.boxes;
+  return put.signal == kHeader ? setup_.headers : setup_.boxes;
 }
 
 Flag& Proxy::flag_of(std::int64_t slot, int from, int signal) const {
-  return *setup_.fabric.flag(slot, static_cast<int>(peers_.size()), from, signal);
+  return *setup_.context.flag(slot, static_cast<int>(peers_.size()), from, signal);
 }
 
-void Proxy::attach(std::uint32_t key, const std::shared_ptr<Annex>& annex) {
-  annexes_[key] = annex;
+void Proxy::attach(std::uint32_t key, const std::shared_ptr<Service>& service) {
+  services_[key] = service;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (peers_[rank].cut) annex->link_cut(rank);
+    if (peers_[rank].cut) service->link_cut(rank);
   }
 }
 
-Annex* Proxy::annex_of(std::uint32_t key) const {
-  const auto found = annexes_.find(key);
-  return found == annexes_.end() ? nullptr : found->second.get();
+Service* Proxy::service_of(std::uint32_t key) const {
+  const auto found = services_.find(key);
+  return found == services_.end() ? nullptr : found->second.get();
 }
 
 bool Proxy::serves_peers() const {
-  return std::ranges::any_of(annexes_, [](const auto& entry) { return entry.second->serves_peers(); });
+  return std::ranges::any_of(services_, [](const auto& entry) { return entry.second->serves_peers(); });
 }
 
-Annex::Send Proxy::sender_for(const Annex& annex) {
-  return [this, after_leaving = annex.serves_peers()](const Put& put, Place place) {
+Service::Send Proxy::sender_for(const Service& service) {
+  return [this, after_leaving = service.serves_peers()](const Put& put, Place place) {
     if (remote(put.peer) && (after_leaving || !peers_[put.peer].lost)) send(put, std::move(place));
   };
 }
@@ -89,10 +91,10 @@ bool Proxy::step() {
 }
 
 bool Proxy::take_posts() {
-  const Fabric& fabric = setup_.fabric;
+  const NetContext& context = setup_.context;
   const std::uint32_t before = taken_;
   while (true) {
-    Post& post = fabric.ring[taken_ & (fabric.ring_size - 1)];
+    Post& post = context.ring[taken_ & (context.ring_size - 1)];
     const auto ahead =
         static_cast<std::int32_t>(std::atomic_ref(post.number).load(std::memory_order_acquire) - taken_);
     if (ahead <= 0) return taken_ != before;
@@ -100,12 +102,12 @@ bool Proxy::take_posts() {
     ++taken_;
     // Calls went on failing while this thread stood still, and overwrote posts. No link is in order now.
     for (Peer& peer : ahead > 1 ? std::span(peers_) : std::span<Peer>()) peer.failed = true;
-    if (Annex* annex = annex_of(put.from_annex)) {
-      annex->posted(put, sender_for(*annex));
+    if (Service* service = service_of(put.from_service)) {
+      service->posted(put, sender_for(*service));
       setup_.wake_calls();
     }
-    if (put.from_annex != 0 || !remote(put.peer) || !area_of(put).holds(put.from, put.bytes)) continue;
-    if (put.signal == kGreeting) peers_[put.peer].greeted_epoch = epoch_ = epoch_of(put.flag.stamp);
+    if (put.from_service != 0 || !remote(put.peer) || !area_of(put).holds(put.from, put.bytes)) continue;
+    if (put.signal == kHeader) peers_[put.peer].header_epoch = epoch_ = epoch_of(put.flag.stamp);
     if (!peers_[put.peer].lost) send(put);
   }
 }
@@ -146,10 +148,10 @@ bool Proxy::accept(std::span<const std::byte> head, Body body) {
   if (envelope.secret != setup_.secrets[setup_.rank] || !remote(put.peer) || peers_[put.peer].cut)
     return false;
   Peer& peer = peers_[put.peer];
-  // An annex checks its own messages before they land.
+  // A service checks its own messages before they land.
   const bool in_range =
-      put.bytes == body.bytes && (put.to_annex != 0 || (put.signal >= 0 && put.signal <= kLeavingSeen &&
-                                                        area_of(put).holds(put.to, put.bytes)));
+      put.bytes == body.bytes && (put.to_service != 0 || (put.signal >= 0 && put.signal <= kLeavingSeen &&
+                                                          area_of(put).holds(put.to, put.bytes)));
   if (in_range && gives_up(put)) {
     publish(setup_.host->gave_up[protocol::slot_of(epoch_of(put.flag.stamp))][put.peer], put.flag.stamp);
     setup_.wake_calls();
@@ -172,7 +174,7 @@ bool Proxy::may_start(const Peer& peer, const Put& put) {
     for (const Incoming& message : other.landing) {
       if (!in_round(message.put) || epoch_of(message.put.flag.stamp) == epoch_) continue;
       clear = false;
-      other.failed |= other.greeted_epoch != epoch_ && steady_clock::now() - message.started > kStallTime;
+      other.failed |= other.header_epoch != epoch_ && steady_clock::now() - message.started > kStallTime;
     }
   }
   return clear;
@@ -206,11 +208,11 @@ void Proxy::start(Incoming& message) {
   const Put& put = message.put;
   message.started = steady_clock::now();
   std::optional<Place> place;
-  if (Annex* annex = annex_of(put.to_annex)) {
-    place = annex->place_for(put);
+  if (Service* service = service_of(put.to_service)) {
+    place = service->place_for(put);
     if (!place) message.request.state = State::kFailed;
-  } else if (put.to_annex == 0 && (!in_round(put) || epoch_of(put.flag.stamp) == epoch_)) {
-    // A peer sends rounds only after this rank's greeting, so those of another call are too late.
+  } else if (put.to_service == 0 && (!in_round(put) || epoch_of(put.flag.stamp) == epoch_)) {
+    // A peer sends rounds only after this rank's header, so those of another call are too late.
     place = {area_of(put), put.to, nullptr};
     if (put.signal <= kMail) claim_slot(put);
   }
@@ -222,11 +224,11 @@ void Proxy::start(Incoming& message) {
 
 void Proxy::take_effect(const Put& put, const Place& place) {
   Peer& peer = peers_[put.peer];
-  if (Annex* annex = annex_of(put.to_annex)) {
-    peer.failed |= !annex->landed(put, place, sender_for(*annex));
+  if (Service* service = service_of(put.to_service)) {
+    peer.failed |= !service->landed(put, place, sender_for(*service));
     setup_.wake_calls();
   }
-  if (put.to_annex != 0) return;
+  if (put.to_service != 0) return;
   peer.joined |= put.signal == kJoined;
   peer.saw_us_leave |= put.signal == kLeavingSeen;
   if (put.signal == kLeaving) {
@@ -262,7 +264,7 @@ void Proxy::cut(int rank) {
   transport_.cut(rank);
   for (Incoming& message : peer.landing) transport_.abandon(message.request);
   peer.landing.clear();
-  for (const auto& [key, annex] : annexes_) annex->link_cut(rank);
+  for (const auto& [key, service] : services_) service->link_cut(rank);
   lose(rank);
 }
 

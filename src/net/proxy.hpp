@@ -33,9 +33,9 @@ class Proxy {
   struct Setup {
     int rank;
     std::vector<Token> secrets;  // One per rank.
-    protocol::net::Fabric fabric;
+    protocol::net::NetContext context;
     protocol::HostLink* host;
-    Area greetings;
+    Area headers;
     Area boxes;
     std::function<bool()>
         order_writes;  // Makes what landed in the boxes visible to calls; false if it cannot.
@@ -50,9 +50,9 @@ class Proxy {
   /// Does what can be done now. Returns whether there was anything.
   bool step();
   void tell_all(Notice notice);
-  /// Messages for a key that has no annex are dropped.
-  void attach(std::uint32_t key, const std::shared_ptr<Annex>& annex);
-  void detach(std::uint32_t key) { annexes_.erase(key); }
+  /// Messages for a key that has no service are dropped.
+  void attach(std::uint32_t key, const std::shared_ptr<Service>& service);
+  void detach(std::uint32_t key) { services_.erase(key); }
 
   /// A rank on another node that has not been heard from, or -1.
   [[nodiscard]] int stranger() const;
@@ -85,7 +85,7 @@ class Proxy {
   struct Peer {
     std::uint64_t sent = 0;
     std::uint64_t started = 0;
-    std::uint64_t greeted_epoch = 0;
+    std::uint64_t header_epoch = 0;
     std::map<std::uint64_t, Incoming> announced;  // By sequence.
     std::deque<Incoming> landing;
     bool joined = false;
@@ -99,9 +99,9 @@ class Proxy {
   [[nodiscard]] bool remote(int rank) const;
   [[nodiscard]] protocol::net::Flag& flag_of(std::int64_t slot, int from, int signal) const;
   bool take_posts();
-  [[nodiscard]] Annex* annex_of(std::uint32_t key) const;
+  [[nodiscard]] Service* service_of(std::uint32_t key) const;
   [[nodiscard]] bool serves_peers() const;
-  [[nodiscard]] Annex::Send sender_for(const Annex& annex);
+  [[nodiscard]] Service::Send sender_for(const Service& service);
   void send(const Put& put) { send(put, {area_of(put), put.from, nullptr}); }
   void send(const Put& put, Place place);
   bool reap_sends();
@@ -118,7 +118,7 @@ class Proxy {
   Transport& transport_;
   Setup setup_;
   std::vector<Peer> peers_;
-  std::map<std::uint32_t, std::shared_ptr<Annex>> annexes_;
+  std::map<std::uint32_t, std::shared_ptr<Service>> services_;
   std::list<Outgoing> outgoing_;
   std::uint32_t taken_ = 0;
   std::uint64_t epoch_ = 0;  // Of this rank's latest call.

@@ -27,7 +27,8 @@ RowService::RowService(Setup setup)
   for (std::size_t rank = 0; rank < owners_.size(); ++rank) owners_[rank].lost = setup_.keys[rank] == 0;
 }
 
-Annex::Put RowService::message(int peer, Signal signal, protocol::net::Flag flag, std::int64_t bytes) const {
+Service::Put RowService::message(int peer, Signal signal, protocol::net::Flag flag,
+                                 std::int64_t bytes) const {
   return {peer, signal, flag, 0, 0, bytes, setup_.keys[setup_.rank], setup_.keys[peer]};
 }
 

@@ -10,7 +10,7 @@
 
 namespace tokenferry::net {
 
-class RowService final : public Annex {
+class RowService final : public Service {
  public:
   enum Signal : std::uint8_t { kAsk, kRows };
 

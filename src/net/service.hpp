@@ -20,15 +20,15 @@ struct Place {
 };
 
 /// Only the proxy's thread calls these.
-class Annex : public std::enable_shared_from_this<Annex> {
+class Service : public std::enable_shared_from_this<Service> {
  public:
   using Put = protocol::net::Put;
   using Send = std::function<void(const Put&, Place)>;
 
-  Annex() = default;
-  Annex(const Annex&) = delete;
-  Annex& operator=(const Annex&) = delete;
-  virtual ~Annex() = default;
+  Service() = default;
+  Service(const Service&) = delete;
+  Service& operator=(const Service&) = delete;
+  virtual ~Service() = default;
 
   /// A call of this rank has posted `put`.
   virtual void posted(const Put& put, const Send& send) = 0;
@@ -40,7 +40,7 @@ class Annex : public std::enable_shared_from_this<Annex> {
   /// Whether peers may need it even after this rank has closed its group.
   [[nodiscard]] virtual bool serves_peers() const { return false; }
 
-  /// Registered with the transport while the annex is in use, unless it is empty.
+  /// Registered with the transport while the service is in use, unless it is empty.
   Area area;
 };
 

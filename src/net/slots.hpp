@@ -9,7 +9,7 @@
 namespace tokenferry::net {
 
 /// A put copies bytes from one rank's slots to another's, and then raises the flag that its signal numbers.
-class Slots final : public Annex {
+class Slots final : public Service {
  public:
   /// `flags` lie in `host_memory`.
   Slots(Place slots, std::shared_ptr<void> host_memory, std::span<protocol::net::Flag> flags)

@@ -25,7 +25,7 @@ class Combiner {
     describe_transfer(turn_, options_, call_);
     check_.device("x", given);
     check_.dtype("x", given, {kBFloat16, kFloat16, kFloat32});
-    call_.header.target.origin_rows = static_cast<int>(rows_.count);
+    call_.header.target.layout_rows = static_cast<int>(rows_.count);
     // The unused end of a capacity may be cut off. The device checks that no token was.
     if (!plan_.exact && rows_.stride == 0 && given.dims == 2)
       rows_.count = std::min(rows_.count, given.shape[0]);
@@ -34,12 +34,14 @@ class Combiner {
     describe_rows(x);
     describe_terms(x);
     if (options_.values) describe_values();
-    if (turn_.engine.fabric) describe_node_sums();
-    const auto cells = [&](bool in_window) {
-      return protocol::cell_per_rank(call_.header.shape, call_.ranks, in_window) ? call_.ranks : plan_.top_k;
+    if (turn_.engine.net_context) describe_node_sums();
+    const auto cells = [&](bool in_staging) {
+      return protocol::cell_per_rank(call_.header.fingerprint, call_.ranks, in_staging) ? call_.ranks
+                                                                                        : plan_.top_k;
     };
     cut_into_rounds(
-        turn_, {cells(true), cells(false), std::int64_t{4} * cells(false) * call_.header.shape.value_width},
+        turn_,
+        {cells(true), cells(false), std::int64_t{4} * cells(false) * call_.header.fingerprint.value_width},
         call_);
     choose_way(x);
 
@@ -74,20 +76,20 @@ class Combiner {
     call_.element = x.dtype == kBFloat16  ? protocol::kBf16
                     : x.dtype == kFloat16 ? protocol::kFp16
                                           : protocol::kFp32;
-    call_.header.shape.dtype = dtype_word(x.dtype);
-    call_.header.shape.hidden = static_cast<int>(x.shape[1]);
+    call_.header.fingerprint.dtype = dtype_word(x.dtype);
+    call_.header.fingerprint.hidden = static_cast<int>(x.shape[1]);
     call_.header.target.x = turn_.engine.offset_of(x);
     call_.header.target.x_step = call_.x.row_step;
   }
 
   void describe_terms(const Tensor& x) {
-    protocol::Shape& shape = call_.header.shape;
+    protocol::Fingerprint& agreed = call_.header.fingerprint;
     check_.require(!options_.weights || rows_.by_expert,
                    "weights need the layout by_expert; a by_token row already sums several experts");
     check_weights(check_, "weights", options_.weights, plan_);
     call_.weights = matrix_of(options_.weights);
-    shape.weight_width = options_.weights ? plan_.weight_width() : 0;
-    shape.partial_sums = rows_.by_expert && options_.partial_sums ? 1 : 0;
+    agreed.weight_width = options_.weights ? plan_.weight_width() : 0;
+    agreed.partial_sums = rows_.by_expert && options_.partial_sums ? 1 : 0;
     call_.by_column = options_.order == Order::kColumn ? 1 : 0;
     for (std::size_t index = 0; index < options_.bias.size(); ++index) {
       const Tensor& bias = options_.bias.at(index);
@@ -109,15 +111,15 @@ class Combiner {
     std::optional<std::int64_t> width;
     if (!rows_.by_expert) width = options_.sum_values ? Checker::kAny : plan_.weight_width();
     const Tensor values = rows_.flatten(check_, "values", options_.values, width);
-    protocol::Shape& shape = call_.header.shape;
-    shape.value_width = check_row_size(check_, "values", values.shape[1], kFloat32) / 4;
-    shape.sum_values = options_.sum_values ? 1 : 0;
+    protocol::Fingerprint& agreed = call_.header.fingerprint;
+    agreed.value_width = check_row_size(check_, "values", values.shape[1], kFloat32) / 4;
+    agreed.sum_values = options_.sum_values ? 1 : 0;
     call_.values = matrix_of(values);
-    call_.out_value_width = options_.sum_values ? shape.value_width : plan_.weight_width();
+    call_.out_value_width = options_.sum_values ? agreed.value_width : plan_.weight_width();
   }
 
   void describe_node_sums() {
-    const bool mailbox = call_.header.shape.mailbox != 0;
+    const bool mailbox = call_.header.fingerprint.mailbox != 0;
     if (!options_.node_sums.value_or(options_.partial_sums && !mailbox)) return;
     check_.require(!mailbox, "node_sums is set, but a split or mailbox combine goes from rank to rank");
     call_.header.flags |= protocol::kHybrid;
@@ -126,33 +128,33 @@ class Combiner {
   void choose_way(const Tensor& x) {
     const bool has_origins = plan_.origins && rows_.by_expert == plan_.by_expert;
     check_.require(
-        call_.header.shape.mailbox == 0 || has_origins,
+        call_.header.fingerprint.mailbox == 0 || has_origins,
         "a split or mailbox combine needs a plan that a split or mailbox dispatch made, in the same layout");
     call_.origins = plan_.origins.as<std::int32_t>();
-    if (call_.ranks == 1 || turn_.engine.fabric || turn_.engine.in_arena(x)) return;
-    // Rows must be copied anyway, and the mailbox saves the two round trips of the window.
+    if (call_.ranks == 1 || turn_.engine.net_context || turn_.engine.in_arena(x)) return;
+    // Rows must be copied anyway, and the mailbox saves the two round trips of the staging ring.
     const std::int64_t room = call_.region.mailbox_slot_bytes / call_.in_mailbox.record_bytes;
     const bool one_stage =
-        call_.header.shape.partial_sums == 0 || plan_.max_tokens <= call_.small_batch_tokens;
+        call_.header.fingerprint.partial_sums == 0 || plan_.max_tokens <= call_.small_batch_tokens;
     call_.header.flags |= protocol::kStaged;
     if (has_origins && plan_.max_tokens && plan_.max_tokens <= room && one_stage) {
       call_.header.flags |= protocol::kEager;
     } else {
-      offer_shelf();
+      offer_bounce_buffer();
     }
   }
 
-  /// The shelf saves those too. Only the device knows whether the rows in use of a capacity fit.
-  void offer_shelf() {
-    // It takes every row, where the window takes one sum for a token's rows on a rank. On an H100 that
+  /// The bounce buffer saves those too. Only the device knows whether the rows in use of a capacity fit.
+  void offer_bounce_buffer() {
+    // It takes every row, where the staging ring takes one sum for a token's rows on a rank. On an H100 that
     // outweighs the round trips from about half of `small_batch_bytes`.
-    if (call_.header.shape.partial_sums != 0 && plan_.tokens > call_.small_batch_tokens / 2) return;
+    if (call_.header.fingerprint.partial_sums != 0 && plan_.tokens > call_.small_batch_tokens / 2) return;
     const std::int64_t step = protocol::round_up(call_.row_bytes, 128);
-    const std::int64_t room = std::min(call_.region.shelf_bytes, turn_.engine.settings.shelved_bytes) / step;
+    const std::int64_t room = std::min(call_.region.bounce_bytes, turn_.engine.settings.bounce_bytes) / step;
     if (room == 0) return;
-    call_.shelf_rows = static_cast<int>(std::min(room, rows_.count));
-    call_.header.flags |= protocol::kShelved;
-    call_.header.target.x = call_.region.shelf;
+    call_.bounce_rows = static_cast<int>(std::min(room, rows_.count));
+    call_.header.flags |= protocol::kBounced;
+    call_.header.target.x = call_.region.bounce;
     call_.header.target.x_step = step;
   }
 

@@ -43,7 +43,7 @@ class Dispatcher {
     Call call = turn_.new_call(choices != nullptr ? protocol::kPlanAndDispatch : protocol::kDispatch);
     plan_.describe(call);
     describe_transfer(turn_, options_, call);
-    if (options_.hybrid && !mailbox && turn_.engine.fabric) call.header.flags |= protocol::kHybrid;
+    if (options_.hybrid && !mailbox && turn_.engine.net_context) call.header.flags |= protocol::kHybrid;
     describe_inputs(call);
     if (options_.out) check_out(rows);
     if (options_.scatter_out) describe_scatter(call);
@@ -99,14 +99,14 @@ class Dispatcher {
   }
 
   void describe_inputs(Call& call) const {
-    protocol::Shape& shape = call.header.shape;
-    shape.dtype = dtype_word(x_.dtype);
-    shape.hidden = static_cast<int>(x_.shape[1]);
-    shape.cast = static_cast<int>(options_.cast);
-    shape.scale_count = scale_count_;
-    shape.scale_dtype = dtype_word(scale_dtype_);
-    shape.weight_width = options_.weights ? plan_.weight_width() : 0;
-    shape.aux_width = options_.aux_weights ? plan_.weight_width() : 0;
+    protocol::Fingerprint& agreed = call.header.fingerprint;
+    agreed.dtype = dtype_word(x_.dtype);
+    agreed.hidden = static_cast<int>(x_.shape[1]);
+    agreed.cast = static_cast<int>(options_.cast);
+    agreed.scale_count = scale_count_;
+    agreed.scale_dtype = dtype_word(scale_dtype_);
+    agreed.weight_width = options_.weights ? plan_.weight_width() : 0;
+    agreed.aux_width = options_.aux_weights ? plan_.weight_width() : 0;
     call.x = matrix_of(x_);
     call.scales = matrix_of(options_.scales);
     call.weights = matrix_of(options_.weights);
@@ -119,11 +119,11 @@ class Dispatcher {
 
     const std::int64_t eager_bytes = turn_.engine.settings.eager_bytes;
     const bool small = eager_bytes > 0 && std::int64_t{plan_.tokens} * row_bytes_ <= eager_bytes;
-    if (small && call.ranks > 1 && !turn_.engine.fabric &&
+    if (small && call.ranks > 1 && !turn_.engine.net_context &&
         plan_.tokens * call.in_mailbox.record_bytes <= call.region.mailbox_slot_bytes) {
       call.header.flags |= protocol::kEager;
       // The one block that plans need not wait for those that copy. Masking needs a single flag.
-      if (shape.operation == protocol::kPlanAndDispatch && shape.mailbox == 0 && blocks_ >= 4 &&
+      if (agreed.operation == protocol::kPlanAndDispatch && agreed.mailbox == 0 && blocks_ >= 4 &&
           plan_.tokens * plan_.top_k <= protocol::kChoicesPerPlanner)
         call.header.flags |= protocol::kFillsLate;
     }
@@ -191,7 +191,7 @@ class Dispatcher {
     target.id_bytes = plan_.id_dtype.bytes();
     target.source_stride = static_cast<int>(options_.source_stride);
     target.mask_weights = options_.mask_weights ? 1 : 0;
-    target.origin_rows = static_cast<int>(rows.count);
+    target.layout_rows = static_cast<int>(rows.count);
     if (options_.sources) call.header.flags |= protocol::kWantsSources;
     if (!reachable && call.ranks > 1) call.header.flags |= protocol::kStaged;
   }

@@ -29,28 +29,29 @@ std::int64_t record_bytes(const protocol::Record& record, std::int64_t cells, st
   return record.cells + cells * round_up(row_bytes, kLine);
 }
 
-void check_mail_fits(const Engine::Turn& turn, const protocol::net::Fabric& fabric,
+void check_mail_fits(const Engine::Turn& turn, const protocol::net::NetContext& net_context,
                      const protocol::Call& call) {
-  const protocol::Shape& shape = call.header.shape;
+  const protocol::Fingerprint& agreed = call.header.fingerprint;
   std::int64_t records = call.header.tokens;
-  if (shape.operation == protocol::kCombine && shape.by_expert != 0) {
+  if (agreed.operation == protocol::kCombine && agreed.by_expert != 0) {
     // Only without a stride can a token have more rows on a rank than that rank has experts.
-    const bool distinct = shape.expert_stride != 0 || shape.from_map != 0;
-    records *= distinct ? std::min(shape.top_k, ceil_div(shape.experts, call.ranks)) : shape.top_k;
+    const bool distinct = agreed.expert_stride != 0 || agreed.from_map != 0;
+    records *= distinct ? std::min(agreed.top_k, ceil_div(agreed.experts, call.ranks)) : agreed.top_k;
   }
-  const std::int64_t lane_bytes = records * protocol::net::mail_record_bytes(call);
-  turn.check.require(lane_bytes <= fabric.mail_lane_bytes, call.header.tokens, " tokens need a mailbox of ",
-                     protocol::kCallSlots * round_up(lane_bytes * fabric.outsiders, kLine),
+  const std::int64_t channel_bytes = records * protocol::net::mail_record_bytes(call);
+  turn.check.require(channel_bytes <= net_context.mail_channel_bytes, call.header.tokens,
+                     " tokens need a mailbox of ",
+                     protocol::kCallSlots * round_up(channel_bytes * net_context.outsiders, kLine),
                      " bytes across these nodes but mailbox_bytes is ", turn.engine.settings.mailbox_bytes);
 }
 
-void check_lanes_fit(const Engine::Turn& turn, const protocol::net::Fabric& fabric,
-                     const protocol::Call& call) {
+void check_channels_fit(const Engine::Turn& turn, const protocol::net::NetContext& net_context,
+                        const protocol::Call& call) {
   // Masks, which only the device knows, can leave one rank to carry for all others.
-  const auto lanes =
-      protocol::net::Lanes::of(call, fabric, (call.header.flags & protocol::kHybrid) != 0, fabric.outsiders);
-  turn.check.require(lanes.tokens > 0, "across these nodes, this shape needs a staging area of at least ",
-                     round_up(lanes.token_bytes(), kLine) * protocol::kWindowSlots,
+  const auto channels = protocol::net::Channels::of(
+      call, net_context, (call.header.flags & protocol::kHybrid) != 0, net_context.outsiders);
+  turn.check.require(channels.tokens > 0, "across these nodes, this shape needs a staging area of at least ",
+                     round_up(channels.token_bytes(), kLine) * protocol::kStagingSlots,
                      " bytes but staging_bytes is ", turn.engine.settings.staging_bytes);
 }
 
@@ -141,9 +142,9 @@ void describe_transfer(const Engine::Turn& turn, const TransferOptions& options,
   };
   call.wait_cycles = counters("wait_cycles", options.wait_cycles, call.ranks);
   call.crossed_bytes = counters("crossed_bytes", options.crossed_bytes, 1);
-  if (options.layout) call.header.shape.by_expert = *options.layout == Layout::kByExpert ? 1 : 0;
+  if (options.layout) call.header.fingerprint.by_expert = *options.layout == Layout::kByExpert ? 1 : 0;
   if (options.mailbox || options.split) {
-    call.header.shape.mailbox = 1;
+    call.header.fingerprint.mailbox = 1;
     call.header.flags |= protocol::kEager | protocol::kStaged;
     // Only here can ranks differ on who is masked, since no call depends on a third rank.
     call.mask_on_timeout = turn.engine.mask_on_timeout ? 1 : 0;
@@ -151,14 +152,14 @@ void describe_transfer(const Engine::Turn& turn, const TransferOptions& options,
 }
 
 void cut_into_rounds(const Engine::Turn& turn, const RecordContents& contents, protocol::Call& call) {
-  const int cells = contents.window_rows;
-  const protocol::Shape& shape = call.header.shape;
+  const int cells = contents.staged_rows;
+  const protocol::Fingerprint& agreed = call.header.fingerprint;
   const Settings& settings = turn.engine.settings;
   const std::int64_t row_bytes = call.row_bytes;
-  const std::int64_t slot = call.region.window_slot_bytes;
-  const std::optional<protocol::net::Fabric>& fabric = turn.engine.fabric;
-  call.record = record_of(shape.top_k, shape.weight_width, shape.aux_width, contents.extra_bytes,
-                          fabric ? protocol::net::kRecordAlignment : kLine);
+  const std::int64_t slot = call.region.staging_slot_bytes;
+  const std::optional<protocol::net::NetContext>& net_context = turn.engine.net_context;
+  call.record = record_of(agreed.top_k, agreed.weight_width, agreed.aux_width, contents.extra_bytes,
+                          net_context ? protocol::net::kRecordAlignment : kLine);
   call.small_batch_tokens =
       static_cast<int>(std::min<std::int64_t>(settings.small_batch_bytes / row_bytes, kMaxRows));
 
@@ -171,19 +172,19 @@ void cut_into_rounds(const Engine::Turn& turn, const RecordContents& contents, p
                          static_cast<int>(round_up(slice, kLine)), bytes};
   };
   call.in_mailbox = cut(contents.mailbox_rows, row_bytes);
-  if (shape.mailbox != 0) {
-    if (fabric) check_mail_fits(turn, *fabric, call);
+  if (agreed.mailbox != 0) {
+    if (net_context) check_mail_fits(turn, *net_context, call);
     const std::int64_t needed = call.header.tokens * call.in_mailbox.record_bytes * protocol::kCallSlots;
     turn.check.require(needed <= call.region.mailbox_slot_bytes * protocol::kCallSlots, call.header.tokens,
                        " tokens need a mailbox of ", needed, " bytes but mailbox_bytes is ",
                        settings.mailbox_bytes);
     return;
   }
-  if (fabric) return check_lanes_fit(turn, *fabric, call);
+  if (net_context) return check_channels_fit(turn, *net_context, call);
   const std::int64_t least =
       record_bytes(call.record, cells, std::min<std::int64_t>(row_bytes, protocol::kGranule));
   turn.check.require(least <= slot, "this shape needs a staging area of at least ",
-                     least * protocol::kWindowSlots, " bytes but staging_bytes is ", settings.staging_bytes);
+                     least * protocol::kStagingSlots, " bytes but staging_bytes is ", settings.staging_bytes);
   const std::int64_t slice = (slot - call.record.cells) / cells / protocol::kGranule * protocol::kGranule;
   call.with_rows = cut(cells, record_bytes(call.record, cells, row_bytes) <= slot ? row_bytes : slice);
   call.without_rows = cut(0, row_bytes);
@@ -202,15 +203,15 @@ std::int64_t Group::mailbox_bytes_for(std::int64_t max_tokens, std::int64_t top_
   const std::int64_t dispatch =
       record_bytes(record_of(top_k, top_k, top_k, row_bytes / 8 + 16), 1, row_bytes);
   const std::int64_t combine = record_bytes(record_of(top_k, top_k, 0, 4 * top_k * top_k), top_k, row_bytes);
-  // Each rank on another node has a lane of its own.
+  // Each rank on another node has a channel of its own.
   const auto mailed = [&](std::int64_t before) {
     return std::int64_t{sizeof(protocol::net::Label)} + round_up<std::int64_t>(before, 16) +
            round_up<std::int64_t>(row_bytes, 16);
   };
-  const std::int64_t lane = std::max(mailed(record_of(top_k, top_k, top_k, row_bytes / 8 + 16, 16).cells),
-                                     std::min(top_k, rows_per_rank) * mailed(4 * top_k));
+  const std::int64_t channel = std::max(mailed(record_of(top_k, top_k, top_k, row_bytes / 8 + 16, 16).cells),
+                                        std::min(top_k, rows_per_rank) * mailed(4 * top_k));
   return protocol::kCallSlots *
-         round_up(max_tokens * std::max({dispatch, combine, remote_ranks * lane}), kLine);
+         round_up(max_tokens * std::max({dispatch, combine, remote_ranks * channel}), kLine);
 }
 
 }  // namespace tokenferry

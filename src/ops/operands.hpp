@@ -54,7 +54,7 @@ void describe_transfer(const Engine::Turn& turn, const TransferOptions& options,
 
 /// What a token's record holds beside its routes and weights.
 struct RecordContents {
-  int window_rows;
+  int staged_rows;
   int mailbox_rows;
   std::int64_t extra_bytes;
 };

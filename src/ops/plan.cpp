@@ -111,13 +111,13 @@ PlanState::Table PlanState::table(std::string_view name) const {
 }
 
 void PlanState::describe(protocol::Call& call) const {
-  protocol::Shape& shape = call.header.shape;
-  shape.by_expert_plan = shape.by_expert = by_expert ? 1 : 0;
-  shape.from_map = from_map ? 1 : 0;
-  shape.experts = experts;
-  shape.top_k = top_k;
-  shape.alignment = alignment;
-  shape.expert_stride = expert_stride;
+  protocol::Fingerprint& agreed = call.header.fingerprint;
+  agreed.by_expert_plan = agreed.by_expert = by_expert ? 1 : 0;
+  agreed.from_map = from_map ? 1 : 0;
+  agreed.experts = experts;
+  agreed.top_k = top_k;
+  agreed.alignment = alignment;
+  agreed.expert_stride = expert_stride;
   call.header.tokens = tokens;
   call.header.target.row_limit = by_expert ? rows : 0;
   call.header.target.token_limit = token_rows;

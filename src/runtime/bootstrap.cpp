@@ -194,10 +194,12 @@ class Joiner {
 
     member_.region =
         protocol::Region::of(options_.size, own.settings.mailbox_bytes, own.settings.staging_bytes);
-    std::optional<net::FabricLayout> fabric;
+    std::optional<net::NetLayout> net_context;
     if (member_.nodes.count() > 1)
-      fabric = net::FabricLayout::of(member_.nodes, rank_, member_.region, own.settings, own.device == kCpu);
-    member_.fixed_bytes = round_up(fabric ? fabric->region_bytes : member_.region.bytes, kSegmentUnit);
+      net_context =
+          net::NetLayout::of(member_.nodes, rank_, member_.region, own.settings, own.device == kCpu);
+    member_.fixed_bytes =
+        round_up(net_context ? net_context->region_bytes : member_.region.bytes, kSegmentUnit);
     if (member_.fixed_bytes > own.info.memory_bytes) {
       throw Error(ErrorCode::kOutOfMemory,
                   text("[Group] mailbox_bytes (", own.settings.mailbox_bytes, ") and staging_bytes (",
@@ -209,8 +211,8 @@ class Joiner {
     segment_ = member_.mapping->create(0, member_.fixed_bytes, shared);
     listing_.emplace(own.name, Listing::Entry{member_.mapping, member_.link});
     if (shared) listener_ = Socket::listen(own.name, options_.size);
-    if (!fabric) return {};
-    member_.network = std::make_shared<net::Network>(options_, member_, *fabric);
+    if (!net_context) return {};
+    member_.network = std::make_shared<net::Network>(options_, member_, *net_context);
     return member_.network->address();
   }
 

@@ -16,7 +16,7 @@ class Network;
 
 struct Gathers;
 struct Pipeline;
-struct Tables;
+struct EngramStore;
 
 /// What a rank holds once it has joined its group. Members are released from the last to the first.
 struct Membership {
@@ -33,7 +33,7 @@ struct Membership {
   // Each is null until it has been set up.
   std::shared_ptr<Gathers> gathers;
   std::shared_ptr<Pipeline> pipeline;
-  std::shared_ptr<Tables> tables;
+  std::shared_ptr<EngramStore> engram;
   std::shared_ptr<net::Network> network;  // Null on one node.
 };
 

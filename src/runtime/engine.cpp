@@ -36,7 +36,7 @@ std::optional<protocol::Failure> take(protocol::Report& report) {
   return failure;
 }
 
-bool makes_plan(const Call& call) { return call.header.shape.operation == protocol::kPlanAndDispatch; }
+bool makes_plan(const Call& call) { return call.header.fingerprint.operation == protocol::kPlanAndDispatch; }
 
 }  // namespace
 
@@ -51,7 +51,7 @@ Engine::Engine(const GroupOptions& options)
   const Membership& joined = member();
   settings = joined.settings;
   nodes = joined.nodes;
-  if (joined.network) fabric = joined.network->fabric();
+  if (joined.network) net_context = joined.network->context();
   region = joined.region;
   fixed_bytes = joined.fixed_bytes;
   max_sms = joined.max_sms;
@@ -133,14 +133,14 @@ Tensor Engine::region_bytes(std::int64_t offset, std::int64_t bytes) {
   return tensor;
 }
 
-void Engine::take_census(const protocol::Census& census, Stream stream) {
+void Engine::count_routing(const protocol::RoutingCounts& counting, Stream stream) {
   const std::scoped_lock lock(member_mutex_);
-  member().backend->launch(census, stream);
+  member().backend->launch(counting, stream);
 }
 
 Call Engine::new_call(protocol::Operation operation) {
   Call call{};
-  call.header.shape.operation = operation;
+  call.header.fingerprint.operation = operation;
   call.region = region;
   call.base = base_;
   call.host = member().link.get();
@@ -199,7 +199,7 @@ std::optional<Error> Engine::take_failure() {
     const bool peers_write =
         failure->operation == protocol::kDispatch || failure->operation == protocol::kPlanAndDispatch;
     // Across nodes, receivers write their own outputs.
-    if (peers_write && !fabric && failure->trouble <= protocol::kAbandoned) {
+    if (peers_write && !net_context && failure->code <= protocol::kAbandoned) {
       member().arena->quarantine();
       ++quarantines;
     }
@@ -354,7 +354,7 @@ const protocol::HostLink& Engine::Turn::run_and_wait(const Call& call, int block
   protocol::Failure& failure = member.link->collectives.failure;
   if (more && member.link->planned == 0 && failure.operation == protocol::kPlan) {
     failure.operation = protocol::kPlanAndDispatch;
-    if (failure.trouble <= protocol::kAbandoned) engine.reject(stream_, false);
+    if (failure.code <= protocol::kAbandoned) engine.reject(stream_, false);
   }
   // An earlier call's failure waits for the rest of this one, which the peers are about to make.
   if (member.link->planned == 0 || !more) engine.raise_failure();
@@ -362,15 +362,15 @@ const protocol::HostLink& Engine::Turn::run_and_wait(const Call& call, int block
   return *member.link;
 }
 
-Engine::AsideTurn::AsideTurn(Engine& owner, const char* operation)
+Engine::PointToPointTurn::PointToPointTurn(Engine& owner, const char* operation)
     : engine(owner), check(operation, owner.device), lock_(owner.call_mutex_) {
   check.require(engine.member_.has_value(), "the group is closed");
 }
 
-protocol::Aside Engine::AsideTurn::new_call(protocol::Operation operation, int queue,
-                                            protocol::QueueState* state) const {
+protocol::PointToPoint Engine::PointToPointTurn::new_call(protocol::Operation operation, int queue,
+                                                          protocol::QueueState* state) const {
   return {state, member().link.get(), engine.base_,
-          queue, operation,           engine.fabric.value_or(protocol::net::Fabric{})};
+          queue, operation,           engine.net_context.value_or(protocol::net::NetContext{})};
 }
 
 }  // namespace tokenferry

@@ -72,13 +72,13 @@ class Engine {
   };
 
   /// The host's part in a call that takes no epoch, and that peers do not hear of if it is refused.
-  class AsideTurn {
+  class PointToPointTurn {
    public:
-    AsideTurn(Engine& engine, const char* operation);
+    PointToPointTurn(Engine& engine, const char* operation);
 
     [[nodiscard]] Membership& member() const { return engine.member(); }
-    [[nodiscard]] protocol::Aside new_call(protocol::Operation operation, int queue,
-                                           protocol::QueueState* state) const;
+    [[nodiscard]] protocol::PointToPoint new_call(protocol::Operation operation, int queue,
+                                                  protocol::QueueState* state) const;
     /// Throws any failure recorded so far.
     void raise_failure() const { engine.raise_failure(); }
 
@@ -93,7 +93,7 @@ class Engine {
   void check();
   void wait(Stream stream);
   void close();
-  void take_census(const protocol::Census& census, Stream stream);
+  void count_routing(const protocol::RoutingCounts& counting, Stream stream);
 
   /// How many failures of that queue have been raised. Only for use within a turn.
   [[nodiscard]] std::int64_t queue_failures(int queue) const { return queue_failures_.at(queue); }
@@ -122,7 +122,7 @@ class Engine {
   const std::uint64_t id;
   Settings settings;
   Nodes nodes;
-  std::optional<protocol::net::Fabric> fabric;  // If there are several nodes.
+  std::optional<protocol::net::NetContext> net_context;  // If there are several nodes.
   protocol::Region region{};
   std::int64_t fixed_bytes = 0;
   int max_sms = 1;

@@ -42,7 +42,7 @@ struct Word {
   std::string (*show)(std::int64_t);
 };
 
-constexpr std::array<Word, kShapeWords + 1> kWords{{
+constexpr std::array<Word, kFingerprintWords + 1> kWords{{
     {"the operation", as_operation},
     {"mailbox or split", as_flag},
     {"the plan's layout", as_layout},
@@ -66,7 +66,7 @@ constexpr std::array<Word, kShapeWords + 1> kWords{{
     {"hybrid or node_sums", as_flag},  // A flag of the header.
 }};
 
-constexpr std::array<Word, sizeof(GatherShape) / 4> kGatherWords{{
+constexpr std::array<Word, sizeof(GatherFingerprint) / 4> kGatherWords{{
     {"the operation", as_operation},
     {"the number of tensors", as_number},
     {"the size of the tensors, in units of 2 GiB", as_number},
@@ -81,7 +81,7 @@ class Describer {
   Describer(const Failure& failure, int rank) : f_(failure), rank_(rank) {}
 
   [[nodiscard]] Error run() const {
-    switch (f_.trouble) {
+    switch (f_.code) {
       case kTimedOut:
         if (f_.peer == rank_) {
           return error(ErrorCode::kTimeout, "timed out: the blocks of rank ", rank_, " did not all run in ",

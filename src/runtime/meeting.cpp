@@ -64,7 +64,7 @@ Notes Engine::Turn::meet(protocol::Operation operation, const Note& note,
   try {
     wait();
     const protocol::Report& report = joined.link->collectives;
-    in_doubt = report.has_failure != 0 && report.failure.trouble <= protocol::kAbandoned;
+    in_doubt = report.has_failure != 0 && report.failure.code <= protocol::kAbandoned;
     engine.raise_failure();
   } catch (const Error&) {
     if (!in_doubt) throw;

@@ -25,7 +25,7 @@ constexpr std::array kFields{
     Field{"eager_bytes", &Settings::eager_bytes, true},
     Field{"small_batch_bytes", &Settings::small_batch_bytes, true},
     Field{"round_bytes", &Settings::round_bytes, true},
-    Field{"shelved_bytes", &Settings::shelved_bytes, true},
+    Field{"shelved_bytes", &Settings::bounce_bytes, true},
 };
 
 std::int64_t read_ranks_per_node(const Checker& check, const GroupOptions& options) {

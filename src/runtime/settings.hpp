@@ -19,8 +19,8 @@ struct Settings {
   std::int64_t small_batch_bytes = 2 << 20;
   /// Token bytes per rank in one round.
   std::int64_t round_bytes = 8 << 20;
-  /// A combine whose input is outside the arena and takes at most this copies it to the shelf.
-  std::int64_t shelved_bytes = 32 << 20;
+  /// A combine whose input is outside the arena and takes at most this copies it to the bounce buffer.
+  std::int64_t bounce_bytes = 32 << 20;
 
   /// The most ranks of a node.
   std::int64_t ranks_per_node = kMaxRanks;

@@ -6,8 +6,8 @@
 
 namespace tokenferry::protocol {
 
-enum Trouble : std::uint8_t {
-  kNoTrouble,
+enum FailureCode : std::uint8_t {
+  kNoFailure,
   kTimedOut,
   kLost,
   kInterrupted,
@@ -25,11 +25,12 @@ enum Phase : std::uint8_t { kPlanning, kHandshake, kTransfer, kCompletion };
 /// Who waited for whom in which phase, or what the handshake found.
 struct Failure {
   uint64_t epoch;
-  int32_t trouble;
+  int32_t code;
   int32_t operation;
   int32_t phase;
   int32_t peer;
-  int32_t topic;   // kAbandoned: the peer's trouble. kDisagrees: the word of Shape. kNotReady: the status.
+  int32_t
+      topic;  // kAbandoned: the peer's failure. kDisagrees: the word of Fingerprint. kNotReady: the status.
   int64_t first;   // kAbandoned: whom the peer waited for. kDisagrees: our value. kNotReady: the token.
   int64_t second;  // kDisagrees: the peer's value. kNotReady: the offending value.
 };
@@ -128,7 +129,7 @@ struct Call {
   float* out_values;
   const int32_t* origins;
   int32_t given_rows;  // May be fewer than a capacity.
-  int32_t shelf_rows;
+  int32_t bounce_rows;
   int32_t out_value_width;
   int32_t active_bytes;
   int32_t element;
@@ -136,7 +137,7 @@ struct Call {
 };
 
 /// A place that holds a token's row and scales.
-struct Spot {
+struct RowRef {
   std::byte* row;
   std::byte* scales;
   int64_t scale_step;

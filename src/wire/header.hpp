@@ -16,7 +16,7 @@ enum Operation : std::uint8_t {
   kGatherSetup,
   kPipelineSetup,
   kTableWrite,
-  // Calls that take no epoch; see aside.hpp.
+  // Calls that take no epoch; see point_to_point.hpp.
   kPipelineSend,
   kPipelineReceive,
   kTableFetch,
@@ -25,7 +25,7 @@ enum Operation : std::uint8_t {
 TF_SHARED bool is_barrier(int operation) { return operation == kBarrier || operation >= kGatherSetup; }
 
 /// The fingerprint of a call: ranks must agree on every word. runtime/failures.cpp names them in this order.
-struct Shape {
+struct Fingerprint {
   int32_t operation;
   int32_t mailbox;
   int32_t by_expert_plan;
@@ -51,12 +51,13 @@ struct Shape {
 enum Status : std::uint8_t { kReady, kRejected, kBadExpert, kTooManyChoices, kFailedPlan, kMissingRows };
 
 enum HeaderFlag : std::uint8_t {
-  kStaged = 1,    // Peers cannot reach this rank's rows, so it moves them itself through their windows.
+  kStaged = 1,    // Peers cannot reach this rank's rows, so it moves them itself through their staging rings.
   kEager = 2,     // This rank has already put its rows in the mailbox.
   kScatters = 4,  // This rank copies received rows to a second output.
   kWantsSources = 8,
-  kHybrid = 16,   // Rows cross the network once per node. Ranks must agree on this.
-  kShelved = 32,  // Peers read a copy on the shelf. The host offers this with kStaged; the device picks one.
+  kHybrid = 16,  // Rows cross the network once per node. Ranks must agree on this.
+  kBounced =
+      32,  // Peers read a copy on the bounce buffer. The host offers this with kStaged; the device picks one.
   kFillsLate = 64,  // The rows of an eager rank come with a flag of their own, after its header.
 };
 
@@ -78,11 +79,11 @@ struct Target {
   int32_t id_bytes;
   int32_t source_stride;
   int32_t mask_weights;
-  int32_t origin_rows;
+  int32_t layout_rows;
 };
 
 struct alignas(16) Header {
-  Shape shape;
+  Fingerprint fingerprint;
   int32_t status;
   int32_t bad_token;
   int64_t bad_value;
@@ -93,6 +94,6 @@ struct alignas(16) Header {
   Target target;
 };
 
-inline constexpr int kShapeWords = sizeof(Shape) / 4;
+inline constexpr int kFingerprintWords = sizeof(Fingerprint) / 4;
 
 }  // namespace tokenferry::protocol

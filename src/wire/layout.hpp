@@ -1,4 +1,5 @@
-// Where things lie: in a rank's shared region, in a plan, and in a token's record in a window or mailbox.
+// Where things lie: in a rank's shared region, in a plan, and in a token's record in a staging ring or
+// mailbox.
 #pragma once
 
 #include "tokenferry/plan.hpp"
@@ -9,7 +10,7 @@ namespace tokenferry::protocol {
 /// Two calls may be in flight, and a peer may be two calls ahead of the older one.
 inline constexpr int kCallSlots = 4;
 /// One round is being opened, one served and one closed.
-inline constexpr int kWindowSlots = 3;
+inline constexpr int kStagingSlots = 3;
 inline constexpr int kMaxBlocks = 256;
 inline constexpr int kMaxPlannerBlocks = 32;
 inline constexpr int kChoicesPerPlanner = 2048;
@@ -69,10 +70,10 @@ struct Region {
   int64_t bases;     // Pointers [ranks]
   int64_t totals;    // int32 [kMaxPlannerBlocks][experts + ranks]
   int64_t snapshot;  // Header [ranks]
-  int64_t window;    // [kWindowSlots]
-  int64_t window_slot_bytes;
-  int64_t shelf;  // A copy of a small combine input, which peers read in place.
-  int64_t shelf_bytes;
+  int64_t staging;   // [kWindowSlots]
+  int64_t staging_slot_bytes;
+  int64_t bounce;  // A copy of a small combine input, which peers read in place.
+  int64_t bounce_bytes;
   int64_t bytes;
 
   static Region of(int64_t ranks, int64_t mailbox_bytes, int64_t staging_bytes) {
@@ -87,8 +88,8 @@ struct Region {
     Region region{};
     region.counts_slot_bytes = ranks * counter_bytes;
     region.mailbox_slot_bytes = mailbox_bytes / kCallSlots / 128 * 128;
-    region.window_slot_bytes = staging_bytes / kWindowSlots / 128 * 128;
-    region.shelf_bytes = region.window_slot_bytes / 2;
+    region.staging_slot_bytes = staging_bytes / kStagingSlots / 128 * 128;
+    region.bounce_bytes = region.staging_slot_bytes / 2;
     region.mask = take(ranks * 4);
     region.arrived = take(ranks * 8 * kCallSlots);
     region.filled = take(ranks * 8 * kCallSlots);
@@ -103,8 +104,8 @@ struct Region {
     region.bases = take(ranks * 8);
     region.totals = take(counter_bytes * kMaxPlannerBlocks);
     region.snapshot = take(header_bytes);
-    region.window = take(region.window_slot_bytes * kWindowSlots);
-    region.shelf = take(region.shelf_bytes);
+    region.staging = take(region.staging_slot_bytes * kStagingSlots);
+    region.bounce = take(region.bounce_bytes);
     region.bytes = take(0);
     return region;
   }
@@ -168,12 +169,12 @@ struct Record {
   int32_t cells;
 };
 
-/// Whether combine's records have a cell per rank. Rows `in_window` are summed first where that is allowed.
-TF_SHARED bool cell_per_rank(const Shape& shape, int ranks, bool in_window) {
-  return ranks < shape.top_k && (shape.by_expert == 0 || (in_window && shape.partial_sums != 0));
+/// Whether combine's records have a cell per rank. Rows `in_staging` are summed first where that is allowed.
+TF_SHARED bool cell_per_rank(const Fingerprint& agreed, int ranks, bool in_staging) {
+  return ranks < agreed.top_k && (agreed.by_expert == 0 || (in_staging && agreed.partial_sums != 0));
 }
 
-/// How a call is cut into rounds whose records fit a window slot.
+/// How a call is cut into rounds whose records fit a staging slot.
 struct Cut {
   int32_t tokens;       // Per rank and round.
   int32_t slice_bytes;  // Of a row.
@@ -182,8 +183,8 @@ struct Cut {
   int64_t record_bytes;
 };
 
-/// Bytes of a warp's scratch that hold a token's columns; see columns.hpp.
-TF_SHARED int column_scratch_bytes(int top_k) { return round_up(64 * (top_k + 2) + 64, 128); }
+/// Bytes of a warp's scratch that hold a token's columns; see token_routes.hpp.
+TF_SHARED int token_scratch_bytes(int top_k) { return round_up(64 * (top_k + 2) + 64, 128); }
 
 /// Byte offsets in a block's scratch, which starts with a pointer per rank. A part that would be too large
 /// takes no room.

@@ -10,12 +10,12 @@ namespace tokenferry::protocol::net {
 
 /// The flags that one rank can raise at another, once per call slot.
 enum Signal : std::uint8_t {
-  kGreeting,  // A header and counts. Its value is the number of records that came by mail before it.
-  kMail,      // Its flag is raised before a call's mail or greeting lands, to show whose the slot is.
+  kHeader,  // A header and counts. Its value is the number of records that came by mail before it.
+  kMail,    // Its flag is raised before a call's mail or header lands, to show whose the slot is.
   kGaveUp,
-  kRequest,  // One per window slot. Its value is a Tally.
-  kReply = kRequest + kWindowSlots,
-  kSignals = kReply + kWindowSlots,
+  kRequest,  // One per staging slot. Its value is a Tally.
+  kReply = kRequest + kStagingSlots,
+  kSignals = kReply + kStagingSlots,
 };
 
 struct Flag {
@@ -23,7 +23,7 @@ struct Flag {
   uint64_t value;
 };
 
-/// Offsets are within the greetings for kGreeting, and otherwise within the boxes. Between two annexes
+/// Offsets are within the headers for kHeader, and otherwise within the boxes. Between two services
 /// (net/service.hpp), it is they that give the signal and the offsets a meaning.
 struct Put {
   int32_t peer;
@@ -32,8 +32,8 @@ struct Put {
   int64_t from = 0;
   int64_t to = 0;
   int64_t bytes = 0;
-  uint32_t from_annex = 0;
-  uint32_t to_annex = 0;
+  uint32_t from_service = 0;
+  uint32_t to_service = 0;
 };
 
 struct alignas(64) Post {
@@ -41,7 +41,7 @@ struct alignas(64) Post {
   uint32_t number;  // Counts from 1, and is written last.
 };
 
-/// What a lane holds.
+/// What a channel holds.
 struct alignas(8) Tally {
   uint32_t records;
   uint32_t cells;
@@ -65,12 +65,12 @@ enum Stage : std::uint8_t { kOpen, kAdmit, kServe, kRelay, kStages };
 /// How the blocks of a rank keep step. It lies in the region.
 struct Progress {  // NOLINT(clang-analyzer-optin.performance.Padding): polled words get their own line.
   uint32_t posts;  // Ever made.
-  alignas(128) uint32_t arrivals[kStages][kWindowSlots];
+  alignas(128) uint32_t arrivals[kStages][kStagingSlots];
   struct Cleared {
     uint32_t packers;
     uint32_t told_epoch;  // The last call whose failure the peers were told of.
     // Flags:
-    uint64_t greeted;
+    uint64_t heard;
     uint64_t requested;
     uint64_t relayed;
     uint64_t replied;
@@ -79,20 +79,20 @@ struct Progress {  // NOLINT(clang-analyzer-optin.performance.Padding): polled w
 };
 
 /// A rank's way to the other nodes. It is fixed for the life of a group.
-struct Fabric {
+struct NetContext {
   // Host memory.
   Post* ring;
-  uint32_t ring_size;    // A power of two.
-  int32_t wake;          // Tells the proxy of new posts, where a call can.
-  Flag* flags;           // [kCallSlots][ranks][kSignals]
-  std::byte* greetings;  // [kCallSlots][ranks]
-  int64_t greeting_bytes;
+  uint32_t ring_size;  // A power of two.
+  int32_t wake;        // Tells the proxy of new posts, where a call can.
+  Flag* flags;         // [kCallSlots][ranks][kSignals]
+  std::byte* headers;  // [kCallSlots][ranks]
+  int64_t header_bytes;
 
   // What the network reads and writes: [kWindowSlots] for rounds, then [kCallSlots][out, in][outsiders].
   std::byte* boxes;
   int64_t boxes_in_region;  // Their offset if the ranks of the node can reach them, else 0.
   int64_t mail;
-  int64_t mail_lane_bytes;
+  int64_t mail_channel_bytes;
   int64_t round_bytes;
 
   // Offsets in the region.
@@ -122,16 +122,16 @@ struct Fabric {
   [[nodiscard]] TF_SHARED Flag* flag(int64_t slot, int ranks, int from, int signal) const {
     return flags + (slot * ranks + from) * kSignals + signal;
   }
-  [[nodiscard]] TF_SHARED int64_t mail_lane(int64_t slot, bool inbound, int ordinal) const {
-    return mail + ((slot * 2 + (inbound ? 1 : 0)) * outsiders + ordinal) * mail_lane_bytes;
+  [[nodiscard]] TF_SHARED int64_t mail_channel(int64_t slot, bool inbound, int ordinal) const {
+    return mail + ((slot * 2 + (inbound ? 1 : 0)) * outsiders + ordinal) * mail_channel_bytes;
   }
 };
 
 /// Releases what this thread has written or acquired to the proxy. `Machine::wake` must follow.
 template <class Machine>
-TF_DEVICE void post(const Fabric& fabric, std::byte* base, const Put& put) {
-  const uint32_t number = Machine::add(&at<Progress>(base, fabric.progress)->posts, 1);
-  Post& entry = fabric.ring[number & (fabric.ring_size - 1)];
+TF_DEVICE void post(const NetContext& context, std::byte* base, const Put& put) {
+  const uint32_t number = Machine::add(&at<Progress>(base, context.progress)->posts, 1);
+  Post& entry = context.ring[number & (context.ring_size - 1)];
   entry.put = put;
   Machine::release_fence();
   Machine::store_flag(&entry.number, number + 1);

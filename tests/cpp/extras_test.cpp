@@ -78,9 +78,9 @@ TEST(ExtraTransfers, FetchesFollowEachWrite) {
       const Tensor indices = upload(group, numbers(0, kRanks * entries), kInt32, {entries, kRanks});
       const Tensor out =
           poisoned(group, Tensor::dense(nullptr, kInt32, {entries, kRanks * kHidden}, group.device()), false);
-      tables::write(group.engine(), rows, kBudget, kBudget, own_stream());
-      const std::int64_t ticket = tables::fetch(group.engine(), {indices, out, {}, {}}, own_stream());
-      tables::finish(group.engine(), ticket, own_stream());
+      engram::write(group.engine(), rows, kBudget, kBudget, own_stream());
+      const std::int64_t ticket = engram::fetch(group.engine(), {indices, out, {}, {}}, own_stream());
+      engram::finish(group.engine(), ticket, own_stream());
       group.synchronize(own_stream());
       EXPECT_EQ(download<std::int32_t>(out), numbers(1, kRanks * size));
     }
@@ -88,21 +88,21 @@ TEST(ExtraTransfers, FetchesFollowEachWrite) {
 }
 
 /// A lane of depth 2 whose steps run as a GPU would run them: unaware of an earlier one's failure.
-class QueuedLane : public ::testing::Test {
+class QueuedPipe : public ::testing::Test {
  protected:
-  QueuedLane() { host->timeout_ns = 1; }
+  QueuedPipe() { host->timeout_ns = 1; }
 
-  /// Returns the trouble that the call reported.
+  /// Returns the failure that the call reported.
   int transfer(bool sends, std::uint64_t number, std::int32_t& value) {
     using namespace protocol;
     const int queue = sends ? kSends : kReceives;
-    LaneCall call{};
-    call.aside = {&states.at(queue),
-                  host.get(),
-                  reinterpret_cast<std::byte*>(&control),
-                  queue,
-                  sends ? kPipelineSend : kPipelineReceive,
-                  {}};
+    PipeCall call{};
+    call.p2p = {&states.at(queue),
+                host.get(),
+                reinterpret_cast<std::byte*>(&control),
+                queue,
+                sends ? kPipelineSend : kPipelineReceive,
+                {}};
     call.number = number;
     call.depth = slots.size() - 1;
     call.slots = slots.size();
@@ -112,12 +112,12 @@ class QueuedLane : public ::testing::Test {
     call.peer_control = &control;
     const cpu::Machine machine({}, {});
     call.steps = kOpenSlot;
-    LaneEnd(machine, call).run();
+    PipeEnd(machine, call).run();
     std::int32_t& slot = slots.at(call.slot_of(number));
     (sends ? slot : value) = sends ? value : slot;
     call.steps = kCloseSlot;
-    LaneEnd(machine, call).run();
-    return std::exchange(host->queues[queue], {}).failure.trouble;
+    PipeEnd(machine, call).run();
+    return std::exchange(host->queues[queue], {}).failure.code;
   }
 
   int send(std::uint64_t number, std::int32_t value) { return transfer(true, number, value); }
@@ -130,25 +130,25 @@ class QueuedLane : public ::testing::Test {
   protocol::net::Flag receipts{};
 };
 
-TEST_F(QueuedLane, AMessageThatALaterCopyOverwroteIsNeverPassedOffAsGood) {
-  EXPECT_EQ(send(1, 11), protocol::kNoTrouble);
-  EXPECT_EQ(send(2, 12), protocol::kNoTrouble);
+TEST_F(QueuedPipe, AMessageThatALaterCopyOverwroteIsNeverPassedOffAsGood) {
+  EXPECT_EQ(send(1, 11), protocol::kNoFailure);
+  EXPECT_EQ(send(2, 12), protocol::kNoFailure);
   EXPECT_EQ(send(3, 13), protocol::kTimedOut);
-  EXPECT_EQ(send(4, 14), protocol::kNoTrouble);
+  EXPECT_EQ(send(4, 14), protocol::kNoFailure);
   std::int32_t got = 0;
   EXPECT_EQ(transfer(false, 1, got), protocol::kSpoiled);
-  EXPECT_EQ(transfer(false, 2, got), protocol::kNoTrouble);
+  EXPECT_EQ(transfer(false, 2, got), protocol::kNoFailure);
   EXPECT_EQ(got, 12);
   EXPECT_EQ(transfer(false, 3, got), protocol::kTimedOut);
 }
 
-TEST_F(QueuedLane, AReceiveBehindOneThatFailedTakesNoMessage) {
+TEST_F(QueuedPipe, AReceiveBehindOneThatFailedTakesNoMessage) {
   std::int32_t got = 0;
   EXPECT_EQ(transfer(false, 1, got), protocol::kTimedOut);
   send(1, 11);
   transfer(false, 2, got);
   EXPECT_EQ(receipts.stamp, 0);
-  EXPECT_EQ(transfer(false, 1, got), protocol::kNoTrouble);
+  EXPECT_EQ(transfer(false, 1, got), protocol::kNoFailure);
   EXPECT_EQ(got, 11);
 }
 

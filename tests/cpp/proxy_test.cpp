@@ -58,18 +58,18 @@ class Wire final : public Transport {
 class ProxyTest : public ::testing::Test {
  protected:
   ProxyTest() {
-    fabric.ring = ring.data();
-    fabric.ring_size = ring.size();
-    fabric.flags = flags.data();
-    fabric.size = 1;
+    net_context.ring = ring.data();
+    net_context.ring_size = ring.size();
+    net_context.flags = flags.data();
+    net_context.size = 1;
     const Area area{nullptr, 1000};
-    proxy = std::make_unique<Proxy>(wire, Proxy::Setup{0, std::vector(kRanks, kSecret), fabric, host.get(),
-                                                       area, area, [] { return true; }, [] {}});
+    proxy = std::make_unique<Proxy>(wire, Proxy::Setup{0, std::vector(kRanks, kSecret), net_context,
+                                                       host.get(), area, area, [] { return true; }, [] {}});
   }
 
-  void greet(std::uint64_t epoch) {
+  void send_header(std::uint64_t epoch) {
     for (int peer = 1; peer < kRanks; ++peer, ++posts)
-      ring.at(posts) = {{peer, kGreeting, {stamp(epoch), 0}}, posts + 1};
+      ring.at(posts) = {{peer, kHeader, {stamp(epoch), 0}}, posts + 1};
     proxy->step();
   }
 
@@ -80,14 +80,14 @@ class ProxyTest : public ::testing::Test {
   }
 
   [[nodiscard]] std::uint64_t flag(std::uint64_t epoch, int from, int signal) const {
-    return fabric.flag(protocol::slot_of(epoch), kRanks, from, signal)->stamp;
+    return net_context.flag(protocol::slot_of(epoch), kRanks, from, signal)->stamp;
   }
 
   std::array<Post, 16> ring{};
   std::uint32_t posts = 0;
   std::array<Flag, std::size_t{protocol::kCallSlots} * kRanks * kSignals> flags{};
   std::unique_ptr<protocol::HostLink> host = std::make_unique<protocol::HostLink>();
-  Fabric fabric{};
+  NetContext net_context{};
   Wire wire;
   std::unique_ptr<Proxy> proxy;
   State done = State::kDone;
@@ -95,20 +95,20 @@ class ProxyTest : public ::testing::Test {
 };
 
 TEST_F(ProxyTest, AFlagWaitsForItsOwnBytesAndAllEarlierOnes) {
-  arrive(1, {1, kGreeting, {stamp(2), 1}, 0, 0, 8}, &done);
+  arrive(1, {1, kHeader, {stamp(2), 1}, 0, 0, 8}, &done);
   EXPECT_TRUE(wire.started.empty());
   arrive(0, {1, kMail, {stamp(2), 1}, 0, 100, 8}, &slow);
   EXPECT_EQ(wire.started, (std::vector<std::int64_t>{100, 0}));
-  EXPECT_EQ(flag(2, 1, kGreeting), 0);
+  EXPECT_EQ(flag(2, 1, kHeader), 0);
   slow = State::kDone;
   proxy->step();
-  EXPECT_EQ(flag(2, 1, kGreeting), stamp(2));
+  EXPECT_EQ(flag(2, 1, kHeader), stamp(2));
 }
 
 TEST_F(ProxyTest, AFailedTransferRaisesNoFlagAndLosesThePeer) {
   State failed = State::kFailed;
-  arrive(0, {1, kGreeting, {stamp(2), 0}, 0, 0, 8}, &failed);
-  EXPECT_EQ(flag(2, 1, kGreeting), 0);
+  arrive(0, {1, kHeader, {stamp(2), 0}, 0, 0, 8}, &failed);
+  EXPECT_EQ(flag(2, 1, kHeader), 0);
   EXPECT_EQ(host->lost[1], 1);
   EXPECT_EQ(host->lost[2], 0);
 }
@@ -121,16 +121,16 @@ TEST_F(ProxyTest, NothingLandsOutsideTheAreas) {
 }
 
 TEST_F(ProxyTest, MessagesFromOutsideTheGroupAreIgnored) {
-  arrive(0, {1, kGreeting, {stamp(2), 0}, 0, 0, 8}, &done, {7, 12});
-  for (const int sender : {-1, 0, kRanks}) arrive(0, {sender, kGreeting, {stamp(2), 0}, 0, 0, 8}, &done);
+  arrive(0, {1, kHeader, {stamp(2), 0}, 0, 0, 8}, &done, {7, 12});
+  for (const int sender : {-1, 0, kRanks}) arrive(0, {sender, kHeader, {stamp(2), 0}, 0, 0, 8}, &done);
   EXPECT_TRUE(wire.started.empty());
   EXPECT_EQ(host->lost[1], 0);
 }
 
 TEST_F(ProxyTest, TheRoundsOfAFailedCallNeverLandOnThoseOfTheNext) {
-  greet(2);
+  send_header(2);
   arrive(0, {1, kRequest, {stamp(2, 1), 0}, 0, 100, 8}, &slow);
-  greet(3);
+  send_header(3);
   arrive(1, {1, kRequest + 1, {stamp(2, 2), 0}, 0, 200, 8}, &done);
   arrive(0, {2, kRequest, {stamp(3, 1), 0}, 0, 104, 8}, &done);
   EXPECT_EQ(wire.started, (std::vector<std::int64_t>{100}));
@@ -140,7 +140,7 @@ TEST_F(ProxyTest, TheRoundsOfAFailedCallNeverLandOnThoseOfTheNext) {
   EXPECT_EQ(flag(3, 2, kRequest), stamp(3, 1));
 }
 
-TEST_F(ProxyTest, AnAnnexTakesOnlyItsOwnMessagesAndOnlyInRange) {
+TEST_F(ProxyTest, AServiceTakesOnlyItsOwnMessagesAndOnlyInRange) {
   std::array<Flag, 2> raised{};
   proxy->attach(5, std::make_shared<Slots>(Place{{nullptr, 100}, 0, nullptr}, nullptr, raised));
   arrive(0, {1, 1, {7, 8}, 0, 10, 8, 1, 4}, &done);

@@ -98,9 +98,9 @@ class CpuBackend final : public Backend {
     std::ranges::copy(bases, protocol::at<std::byte*>(base, region.bases));  // New pages are already zero.
   }
 
-  void span_nodes(const protocol::net::Fabric& fabric, std::byte* place,
+  void span_nodes(const protocol::net::NetContext& net_context, std::byte* place,
                   std::span<const std::byte> image) override {
-    fabric_ = fabric;
+    net_context_ = net_context;
     std::ranges::copy(image, place);
   }
   [[nodiscard]] std::shared_ptr<void> allocate_host(std::int64_t bytes) const override {
@@ -110,9 +110,9 @@ class CpuBackend final : public Backend {
   void launch(const protocol::Call& call, int /*blocks*/, Stream /*stream*/) override {
     using namespace protocol;
     Machine machine(scratch_, patience_);
-    if (fabric_) return run_across_nodes(machine, call, *fabric_);
+    if (net_context_) return run_across_nodes(machine, call, *net_context_);
     Exchange ex(machine, call);
-    const int operation = call.header.shape.operation;
+    const int operation = call.header.fingerprint.operation;
     if (is_barrier(operation)) {
       run_barrier(ex);
     } else if (operation == kAllGather) {
@@ -120,7 +120,8 @@ class CpuBackend final : public Backend {
     } else if (operation == kPlan) {
       run_plan(ex);
     } else if (operation != kCombine) {
-      call.header.shape.cast != 0 ? Dispatch<Machine, true>(ex).run() : Dispatch<Machine, false>(ex).run();
+      call.header.fingerprint.cast != 0 ? Dispatch<Machine, true>(ex).run()
+                                        : Dispatch<Machine, false>(ex).run();
     } else if (call.element == kBf16) {
       Combine<Machine, kBf16>(ex).run();
     } else {
@@ -128,15 +129,15 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void launch(const protocol::Census& census, Stream /*stream*/) override {
-    for (int index = 0; index < census.experts + census.ranks; ++index) *census.counter(index) = 0;
-    for (int token = 0; token < census.tokens; ++token)
-      census.visit(token, [&](int index) { ++*census.counter(index); });
+  void launch(const protocol::RoutingCounts& counting, Stream /*stream*/) override {
+    for (int index = 0; index < counting.experts + counting.ranks; ++index) *counting.counter(index) = 0;
+    for (int token = 0; token < counting.tokens; ++token)
+      counting.visit(token, [&](int index) { ++*counting.counter(index); });
   }
 
-  void launch(const protocol::LaneCall& call, int /*blocks*/, Stream /*stream*/) override {
+  void launch(const protocol::PipeCall& call, int /*blocks*/, Stream /*stream*/) override {
     const Machine machine(scratch_, patience_);
-    protocol::LaneEnd(machine, call).run();
+    protocol::PipeEnd(machine, call).run();
   }
 
   void launch(const protocol::FetchCall& call, int /*blocks*/, Stream /*stream*/) override {
@@ -156,7 +157,7 @@ class CpuBackend final : public Backend {
  private:
   std::function<bool()> interrupted_;
   Patience patience_;
-  std::optional<protocol::net::Fabric> fabric_;
+  std::optional<protocol::net::NetContext> net_context_;
   alignas(128) std::array<std::byte, protocol::kLeastScratchBytes> scratch_{};
 };
 

@@ -122,14 +122,14 @@ class Machine {
   /// Needs neither a buffer nor `drain`.
   static void copy_plain(const std::byte* from, std::byte* to, int bytes) { std::memcpy(to, from, bytes); }
   /// `read_soon`, here and in `sum`, keeps the result in the cache even when streaming.
-  static void copy(const std::byte* row, const protocol::Spot* spots, int count, protocol::Piece piece,
+  static void copy(const std::byte* row, const protocol::RowRef* refs, int count, protocol::Piece piece,
                    bool /*read_soon*/ = false) {
-    copy_row(row, std::span(spots, count), piece);
+    copy_row(row, std::span(refs, count), piece);
   }
   /// Casts the channels of `piece`, at most kCastChunk, and leaves their scales in `scales`.
-  static void cast(const std::byte* row, const protocol::Spot* spots, int count, protocol::Piece piece,
+  static void cast(const std::byte* row, const protocol::RowRef* refs, int count, protocol::Piece piece,
                    Cast mode, std::uint32_t* scales) {
-    cast_row(row, std::span(spots, count), piece, mode, scales);
+    cast_row(row, std::span(refs, count), piece, mode, scales);
   }
   template <protocol::Element kElement>
   static void sum(const protocol::Term* terms, int count, std::byte* out, protocol::Piece piece,

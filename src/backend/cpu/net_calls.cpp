@@ -6,20 +6,21 @@
 
 namespace tokenferry::cpu {
 
-void run_across_nodes(Machine& machine, const protocol::Call& call, const protocol::net::Fabric& fabric) {
+void run_across_nodes(Machine& machine, const protocol::Call& call,
+                      const protocol::net::NetContext& net_context) {
   using namespace protocol;
   Exchange ex(machine, call);
-  if (is_barrier(call.header.shape.operation)) return net::run_barrier(ex, fabric);
-  switch (call.header.shape.operation) {
+  if (is_barrier(call.header.fingerprint.operation)) return net::run_barrier(ex, net_context);
+  switch (call.header.fingerprint.operation) {
     case kPlan:
-      return net::run_plan(ex, fabric);
+      return net::run_plan(ex, net_context);
     case kCombine:
-      if (call.element == kBf16) return net::Combine<Machine, kBf16>(ex, fabric).run();
-      if (call.element == kFp16) return net::Combine<Machine, kFp16>(ex, fabric).run();
-      return net::Combine<Machine, kFp32>(ex, fabric).run();
+      if (call.element == kBf16) return net::Combine<Machine, kBf16>(ex, net_context).run();
+      if (call.element == kFp16) return net::Combine<Machine, kFp16>(ex, net_context).run();
+      return net::Combine<Machine, kFp32>(ex, net_context).run();
     default:
-      if (call.header.shape.cast != 0) return net::Dispatch<Machine, true>(ex, fabric).run();
-      return net::Dispatch<Machine, false>(ex, fabric).run();
+      if (call.header.fingerprint.cast != 0) return net::Dispatch<Machine, true>(ex, net_context).run();
+      return net::Dispatch<Machine, false>(ex, net_context).run();
   }
 }
 

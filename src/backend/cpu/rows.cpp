@@ -71,7 +71,7 @@ void sum_piece(std::span<const Term> terms, std::byte* out, Piece piece) {
   });
 }
 
-void cast_piece(const std::byte* row, std::span<const protocol::Spot> spots, Piece piece, Cast mode,
+void cast_piece(const std::byte* row, std::span<const protocol::RowRef> refs, Piece piece, Cast mode,
                 std::uint32_t* scales) {
   alignas(64) std::array<std::uint8_t, protocol::kCastChunk> narrow;
   const auto* wide = reinterpret_cast<const Bf16::Bits*>(row) + piece.begin;
@@ -89,7 +89,7 @@ void cast_piece(const std::byte* row, std::span<const protocol::Spot> spots, Pie
     for (int i = first; i < end; ++i) narrow[i] = narrow_to_e4m3(Bf16::widen(wide[i]) * scale.multiplier);
     scale.store(scales, first / protocol::kCastGroup, mode);
   }
-  for (const protocol::Spot& spot : spots) std::memcpy(spot.row + piece.begin, narrow.data(), channels);
+  for (const protocol::RowRef& ref : refs) std::memcpy(ref.row + piece.begin, narrow.data(), channels);
 }
 
 #ifdef __x86_64__
@@ -111,10 +111,10 @@ void run_vectorised(const Work& work) {
 
 }  // namespace
 
-void copy_row(const std::byte* row, std::span<const protocol::Spot> spots, Piece piece) {
+void copy_row(const std::byte* row, std::span<const protocol::RowRef> refs, Piece piece) {
   run_vectorised([=] {
-    for_each_block(row, spots, piece, [&](int begin, auto bytes) {
-      for (const protocol::Spot& spot : spots) std::memcpy(spot.row + begin, row + begin, bytes);
+    for_each_block(row, refs, piece, [&](int begin, auto bytes) {
+      for (const protocol::RowRef& ref : refs) std::memcpy(ref.row + begin, row + begin, bytes);
     });
   });
 }
@@ -127,9 +127,9 @@ void sum_rows(protocol::Element element, std::span<const Term> terms, std::byte*
   });
 }
 
-void cast_row(const std::byte* row, std::span<const protocol::Spot> spots, Piece piece, Cast mode,
+void cast_row(const std::byte* row, std::span<const protocol::RowRef> refs, Piece piece, Cast mode,
               std::uint32_t* scales) {
-  run_vectorised([=] { cast_piece(row, spots, piece, mode, scales); });
+  run_vectorised([=] { cast_piece(row, refs, piece, mode, scales); });
 }
 
 }  // namespace tokenferry::cpu

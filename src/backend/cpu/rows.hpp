@@ -9,12 +9,12 @@
 
 namespace tokenferry::cpu {
 
-void copy_row(const std::byte* row, std::span<const protocol::Spot> spots, protocol::Piece piece);
+void copy_row(const std::byte* row, std::span<const protocol::RowRef> refs, protocol::Piece piece);
 
 void sum_rows(protocol::Element element, std::span<const protocol::Term> terms, std::byte* out,
               protocol::Piece piece);
 
-void cast_row(const std::byte* row, std::span<const protocol::Spot> spots, protocol::Piece piece, Cast mode,
+void cast_row(const std::byte* row, std::span<const protocol::RowRef> refs, protocol::Piece piece, Cast mode,
               std::uint32_t* scales);
 
 }  // namespace tokenferry::cpu

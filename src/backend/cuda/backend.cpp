@@ -106,8 +106,8 @@ class CudaBackend final : public Backend {
     info_.memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem);
     info_.sms = properties.multiProcessorCount;
     scratch_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
-    load_kernels({barrier_entry(), plan_entry(), census_entry(), dispatch_entry(false), dispatch_entry(true),
-                  combine_entry(protocol::kBf16), combine_entry(protocol::kFp16),
+    load_kernels({barrier_entry(), plan_entry(), routing_counts_entry(), dispatch_entry(false),
+                  dispatch_entry(true), combine_entry(protocol::kBf16), combine_entry(protocol::kFp16),
                   combine_entry(protocol::kFp32), gather_entry(), pipeline_entry(), fetch_entry()});
     remote_writes_ = RemoteWrites::of(properties);
   }
@@ -131,17 +131,17 @@ class CudaBackend final : public Backend {
                   std::span<std::byte* const> bases) override {
     const DeviceScope scope(device_);
     const char* action = "initialise device memory";
-    check(cudaMemsetAsync(base, 0, region.window, cudaStreamPerThread), action);
+    check(cudaMemsetAsync(base, 0, region.staging, cudaStreamPerThread), action);
     check(cudaMemcpyAsync(base + region.bases, static_cast<const void*>(bases.data()), bases.size_bytes(),
                           cudaMemcpyHostToDevice, cudaStreamPerThread),
           action);
     check(cudaStreamSynchronize(cudaStreamPerThread), action);
   }
 
-  void span_nodes(const protocol::net::Fabric& fabric, std::byte* place,
+  void span_nodes(const protocol::net::NetContext& net_context, std::byte* place,
                   std::span<const std::byte> image) override {
     const DeviceScope scope(device_);
-    fabric_ = fabric;
+    net_context_ = net_context;
     load_kernels({net_barrier_entry(), net_plan_entry(), net_dispatch_entry(false), net_dispatch_entry(true),
                   net_combine_entry(protocol::kBf16), net_combine_entry(protocol::kFp16),
                   net_combine_entry(protocol::kFp32)});
@@ -175,7 +175,7 @@ class CudaBackend final : public Backend {
   }
 
   void launch(const Call& call, int blocks, Stream stream) override {
-    const int operation = call.header.shape.operation;
+    const int operation = call.header.fingerprint.operation;
     const bool only_signals = protocol::is_barrier(operation) || operation == protocol::kAllGather;
     in_order(collectives_, stream, [&] {
       start(entry_for(call), call, blocks, only_signals ? kBlockThreads : threads_for(call),
@@ -183,27 +183,28 @@ class CudaBackend final : public Backend {
     });
   }
 
-  void launch(const protocol::LaneCall& call, int blocks, Stream stream) override {
+  void launch(const protocol::PipeCall& call, int blocks, Stream stream) override {
     // A single warp that only waits leaves its SM to other kernels.
     const int threads = (call.steps & protocol::kMoveBytes) != 0 ? kBlockThreads : 32;
-    in_order(queues_.at(call.aside.queue), stream,
+    in_order(queues_.at(call.p2p.queue), stream,
              [&] { start(pipeline_entry(), call, blocks, threads, 0, stream, false); });
   }
 
   void launch(const protocol::FetchCall& call, int blocks, Stream stream) override {
-    in_order(queues_.at(call.aside.queue), stream,
+    in_order(queues_.at(call.p2p.queue), stream,
              [&] { start(fetch_entry(), call, blocks, kBlockThreads, 0, stream, false); });
   }
 
-  void launch(const protocol::Census& census, Stream stream) override {
+  void launch(const protocol::RoutingCounts& counting, Stream stream) override {
     constexpr int kThreads = 128;
     const DeviceScope scope(device_);
-    check(cudaMemsetAsync(census.per_expert, 0, sizeof(int) * census.experts, as_cuda(stream)),
+    check(cudaMemsetAsync(counting.per_expert, 0, sizeof(int) * counting.experts, as_cuda(stream)),
           "clear the counts");
-    check(cudaMemsetAsync(census.per_rank, 0, sizeof(int) * census.ranks, as_cuda(stream)),
+    check(cudaMemsetAsync(counting.per_rank, 0, sizeof(int) * counting.ranks, as_cuda(stream)),
           "clear the counts");
-    const int blocks = std::clamp(protocol::ceil_div(census.tokens, kThreads), 1, info_.sms);
-    start(census_entry(), census, blocks, kThreads, 4 * (census.experts + census.ranks), stream, false);
+    const int blocks = std::clamp(protocol::ceil_div(counting.tokens, kThreads), 1, info_.sms);
+    start(routing_counts_entry(), counting, blocks, kThreads, 4 * (counting.experts + counting.ranks), stream,
+          false);
   }
 
   void copy(void* to, const void* from, std::int64_t bytes, Stream stream) override {
@@ -273,18 +274,18 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] const void* entry_for(const Call& call) const {
     const auto element = static_cast<protocol::Element>(call.element);
-    const bool casts = call.header.shape.cast != 0;
-    if (protocol::is_barrier(call.header.shape.operation))
-      return fabric_ ? net_barrier_entry() : barrier_entry();
-    switch (call.header.shape.operation) {
+    const bool casts = call.header.fingerprint.cast != 0;
+    if (protocol::is_barrier(call.header.fingerprint.operation))
+      return net_context_ ? net_barrier_entry() : barrier_entry();
+    switch (call.header.fingerprint.operation) {
       case protocol::kAllGather:
         return gather_entry();
       case protocol::kPlan:
-        return fabric_ ? net_plan_entry() : plan_entry();
+        return net_context_ ? net_plan_entry() : plan_entry();
       case protocol::kCombine:
-        return fabric_ ? net_combine_entry(element) : combine_entry(element);
+        return net_context_ ? net_combine_entry(element) : combine_entry(element);
       default:
-        return fabric_ ? net_dispatch_entry(casts) : dispatch_entry(casts);
+        return net_context_ ? net_dispatch_entry(casts) : dispatch_entry(casts);
     }
   }
 
@@ -295,7 +296,7 @@ class CudaBackend final : public Backend {
   /// Fewer warps run where shared memory is too small to give each its columns and a useful buffer.
   [[nodiscard]] int threads_for(const Call& call) const {
     constexpr int kLeastBuffer = 4096;
-    const int per_warp = protocol::column_scratch_bytes(call.header.shape.top_k) + kLeastBuffer;
+    const int per_warp = protocol::token_scratch_bytes(call.header.fingerprint.top_k) + kLeastBuffer;
     return std::min(kBlockThreads, (scratch_bytes_ - reserved_bytes(call)) / per_warp * 32);
   }
 
@@ -309,7 +310,7 @@ class CudaBackend final : public Backend {
     const cudaLaunchConfig_t config{dim3(blocks),    dim3(threads), static_cast<std::size_t>(shared_bytes),
                                     as_cuda(stream), &overlap,      early ? 1U : 0U};
     // Only the kernels that span nodes read the second.
-    std::array<void*, 2> arguments{&argument, fabric_ ? &*fabric_ : nullptr};
+    std::array<void*, 2> arguments{&argument, net_context_ ? &*net_context_ : nullptr};
     check(cudaLaunchKernelExC(&config, entry, arguments.data()), "launch a kernel");
   }
 
@@ -318,7 +319,7 @@ class CudaBackend final : public Backend {
   int scratch_bytes_ = 0;
   bool starts_early_ = false;
   RemoteWrites remote_writes_;
-  std::optional<protocol::net::Fabric> fabric_;
+  std::optional<protocol::net::NetContext> net_context_;
   std::vector<int> readers_;
   std::optional<ThreadRankGuard> guard_;
   Chains collectives_;

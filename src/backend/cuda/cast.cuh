@@ -52,10 +52,10 @@ __device__ __forceinline__ Words<4> cast_channels(const WideChannels& wide, Cast
   return narrow;
 }
 
-/// `aligned` is whether the row and all spots lie at multiples of 16 bytes.
+/// `aligned` is whether the row and all places lie at multiples of 16 bytes.
 /// With a `buffer` the bytes go there instead. `meanwhile` runs between the loads and the first store.
 template <class Work>
-__device__ __forceinline__ void cast_piece(const std::byte* row, const protocol::Spot* spots, int count,
+__device__ __forceinline__ void cast_piece(const std::byte* row, const protocol::RowRef* refs, int count,
                                            protocol::Piece piece, Cast mode, std::uint32_t* scales, int lane,
                                            bool aligned, std::byte* buffer, Work meanwhile) {
   constexpr int kStep = 32 * kCastLaneChannels;
@@ -89,9 +89,9 @@ __device__ __forceinline__ void cast_piece(const std::byte* row, const protocol:
 #pragma unroll 1
     for (int place = 0; place < count && first < piece.end; ++place) {
       if (whole(step)) {
-        *reinterpret_cast<Words<4>*>(spots[place].row + first) = narrow;
+        *reinterpret_cast<Words<4>*>(refs[place].row + first) = narrow;
       } else {
-        store_ragged_channels(spots[place].row + first, narrow, piece.end - first);
+        store_ragged_channels(refs[place].row + first, narrow, piece.end - first);
       }
     }
   }

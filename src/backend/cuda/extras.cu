@@ -15,9 +15,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
-    pipeline_kernel(const __grid_constant__ protocol::LaneCall call) {
+    pipeline_kernel(const __grid_constant__ protocol::PipeCall call) {
   const Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
-  protocol::LaneEnd<Machine>(machine, call).run();
+  protocol::PipeEnd<Machine>(machine, call).run();
 }
 
 __global__ void __launch_bounds__(kBlockThreads)

@@ -14,17 +14,17 @@ const void* plan_entry();
 const void* dispatch_entry(bool casts);
 const void* combine_entry(protocol::Element element);
 
-/// These take a protocol::Call and a protocol::net::Fabric.
+/// These take a protocol::Call and a protocol::net::NetContext.
 const void* net_barrier_entry();
 const void* net_plan_entry();
 const void* net_dispatch_entry(bool casts);
 const void* net_combine_entry(protocol::Element element);
 
-/// These take a protocol::LaneCall and a protocol::FetchCall.
+/// These take a protocol::PipeCall and a protocol::FetchCall.
 const void* pipeline_entry();
 const void* fetch_entry();
 
-/// Takes a protocol::Census, and needs a shared int32 per expert and rank.
-const void* census_entry();
+/// Takes a protocol::RoutingCounts, and needs a shared int32 per expert and rank.
+const void* routing_counts_entry();
 
 }  // namespace tokenferry::cuda

@@ -14,7 +14,7 @@ inline constexpr int kMaxWarps = 16;
 inline constexpr int kShortPiece = 2560;
 
 template <class Unit>
-__device__ __noinline__ void copy_units(const std::byte* row, const protocol::Spot* spots, int count,
+__device__ __noinline__ void copy_units(const std::byte* row, const protocol::RowRef* refs, int count,
                                         protocol::Piece piece, int lane) {
   constexpr int kInFlight = 5;
   constexpr int kStep = 32 * sizeof(Unit);
@@ -26,7 +26,7 @@ __device__ __noinline__ void copy_units(const std::byte* row, const protocol::Sp
     }
 #pragma unroll 1
     for (int place = 0; place < count; ++place) {
-      std::byte* to = spots[place].row + first;
+      std::byte* to = refs[place].row + first;
       for (int i = 0; i < kInFlight; ++i) {
         if (first + i * kStep < piece.end) *reinterpret_cast<Unit*>(to + i * kStep) = units[i];
       }
@@ -129,39 +129,39 @@ class Movers {
     }
   }
 
-  __device__ __forceinline__ void copy(const std::byte* row, const protocol::Spot* spots, int count,
+  __device__ __forceinline__ void copy(const std::byte* row, const protocol::RowRef* refs, int count,
                                        protocol::Piece piece, [[maybe_unused]] bool read_soon = false) {
-    const std::uint32_t bits = low_bits(spots, count, low_bits(row) | piece.end);
+    const std::uint32_t bits = low_bits(refs, count, low_bits(row) | piece.end);
     if (bits % 16 == 0) {
 #ifdef TF_HAS_BULK_COPY
-      if (piece.end - piece.begin > kShortPiece) return copy_in_bulk(row, spots, count, piece, read_soon);
+      if (piece.end - piece.begin > kShortPiece) return copy_in_bulk(row, refs, count, piece, read_soon);
 #endif
-      copy_units<Words<4>>(row, spots, count, piece, lane());
+      copy_units<Words<4>>(row, refs, count, piece, lane());
     } else if (bits % 4 == 0) {
-      copy_units<std::uint32_t>(row, spots, count, piece, lane());
+      copy_units<std::uint32_t>(row, refs, count, piece, lane());
     } else if (bits % 2 == 0) {
-      copy_units<std::uint16_t>(row, spots, count, piece, lane());
+      copy_units<std::uint16_t>(row, refs, count, piece, lane());
     } else {
-      copy_units<std::uint8_t>(row, spots, count, piece, lane());
+      copy_units<std::uint8_t>(row, refs, count, piece, lane());
     }
   }
 
-  __device__ __forceinline__ void cast(const std::byte* row, const protocol::Spot* spots, int count,
+  __device__ __forceinline__ void cast(const std::byte* row, const protocol::RowRef* refs, int count,
                                        protocol::Piece piece, Cast mode, std::uint32_t* scales) {
-    const bool aligned = low_bits(spots, count, low_bits(row)) % 16 == 0;
+    const bool aligned = low_bits(refs, count, low_bits(row)) % 16 == 0;
 #ifdef TF_HAS_BULK_COPY
     const bool in_bulk = aligned && piece.end % 16 == 0;
     auto* buffer = in_bulk ? static_cast<std::byte*>(__cvta_shared_to_generic(buffer_)) : nullptr;
-    cast_piece(row, spots, count, piece, mode, scales, lane(), aligned, buffer, [&] {
+    cast_piece(row, refs, count, piece, mode, scales, lane(), aligned, buffer, [&] {
       if (storing_) ptx::bulk_wait_read();
       __syncwarp();
     });
     if (!in_bulk) return;
     ptx::fence_async_proxy_shared();
     __syncwarp();
-    store_buffer(spots, count, piece.begin, piece.end - piece.begin, false);
+    store_buffer(refs, count, piece.begin, piece.end - piece.begin, false);
 #else
-    cast_piece(row, spots, count, piece, mode, scales, lane(), aligned, nullptr, [] {});
+    cast_piece(row, refs, count, piece, mode, scales, lane(), aligned, nullptr, [] {});
 #endif
   }
 
@@ -215,7 +215,7 @@ class Movers {
     parity_ ^= 1U;
   }
 
-  __device__ __forceinline__ void copy_in_bulk(const std::byte* row, const protocol::Spot* spots, int count,
+  __device__ __forceinline__ void copy_in_bulk(const std::byte* row, const protocol::RowRef* refs, int count,
                                                protocol::Piece piece, bool read_soon) {
     const int chunk = chunk_of(piece, 1);
 #pragma unroll 1
@@ -224,7 +224,7 @@ class Movers {
       begin_loads(bytes);
       if (lane() == 0) ptx::bulk_load(buffer_, row + begin, bytes, barrier_, policy());
       await_loads();
-      store_buffer(spots, count, begin, bytes, read_soon);
+      store_buffer(refs, count, begin, bytes, read_soon);
     }
   }
 
@@ -232,11 +232,11 @@ class Movers {
     return ptx::cache_policy(streaming_ && !read_soon);
   }
 
-  __device__ __forceinline__ void store_buffer(const protocol::Spot* spots, int count, int begin, int bytes,
+  __device__ __forceinline__ void store_buffer(const protocol::RowRef* refs, int count, int begin, int bytes,
                                                bool read_soon) {
 #pragma unroll 1
     for (int place = lane(); place < count; place += 32)
-      ptx::bulk_store(spots[place].row + begin, buffer_, bytes, policy(read_soon));
+      ptx::bulk_store(refs[place].row + begin, buffer_, bytes, policy(read_soon));
     ptx::bulk_commit();
     storing_ = true;
     __syncwarp();

@@ -7,10 +7,10 @@ namespace tokenferry::cuda {
 template <protocol::Element kElement>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     net_combine_kernel(const __grid_constant__ protocol::Call call,
-                       const __grid_constant__ protocol::net::Fabric fabric) {
+                       const __grid_constant__ protocol::net::NetContext net_context) {
   Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   protocol::Exchange ex(machine, call);
-  protocol::net::Combine<Machine, kElement>(ex, fabric).run();
+  protocol::net::Combine<Machine, kElement>(ex, net_context).run();
 }
 
 const void* net_combine_entry(protocol::Element element) {

@@ -6,28 +6,28 @@
 namespace tokenferry::cuda {
 
 using protocol::Call;
-using protocol::net::Fabric;
+using protocol::net::NetContext;
 
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    net_barrier_kernel(const __grid_constant__ Call call, const __grid_constant__ Fabric fabric) {
+    net_barrier_kernel(const __grid_constant__ Call call, const __grid_constant__ NetContext net_context) {
   Machine machine(0, 1);
   protocol::Exchange ex(machine, call);
-  protocol::net::run_barrier(ex, fabric);
+  protocol::net::run_barrier(ex, net_context);
 }
 
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    net_plan_kernel(const __grid_constant__ Call call, const __grid_constant__ Fabric fabric) {
+    net_plan_kernel(const __grid_constant__ Call call, const __grid_constant__ NetContext net_context) {
   Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   protocol::Exchange ex(machine, call);
-  protocol::net::run_plan(ex, fabric);
+  protocol::net::run_plan(ex, net_context);
 }
 
 template <bool kCasts>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    net_dispatch_kernel(const __grid_constant__ Call call, const __grid_constant__ Fabric fabric) {
+    net_dispatch_kernel(const __grid_constant__ Call call, const __grid_constant__ NetContext net_context) {
   Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   protocol::Exchange ex(machine, call);
-  protocol::net::Dispatch<Machine, kCasts>(ex, fabric).run();
+  protocol::net::Dispatch<Machine, kCasts>(ex, net_context).run();
 }
 
 const void* net_barrier_entry() { return reinterpret_cast<const void*>(net_barrier_kernel); }

@@ -19,23 +19,23 @@ __global__ void __launch_bounds__(kBlockThreads, 1) plan_kernel(const __grid_con
 }
 
 /// Adds to counters that start at zero.
-__global__ void census_kernel(const __grid_constant__ protocol::Census census) {
+__global__ void routing_counts_kernel(const __grid_constant__ protocol::RoutingCounts counting) {
   auto* counts = reinterpret_cast<int*>(Machine::scratch());
-  const int counters = census.experts + census.ranks;
+  const int counters = counting.experts + counting.ranks;
   for (int index = Machine::thread(); index < counters; index += Machine::threads()) counts[index] = 0;
   __syncthreads();
-  for (unsigned token = blockIdx.x * blockDim.x + threadIdx.x; token < census.tokens;
+  for (unsigned token = blockIdx.x * blockDim.x + threadIdx.x; token < counting.tokens;
        token += gridDim.x * blockDim.x) {
-    census.visit(static_cast<int>(token), [counts](int index) { atomicAdd(counts + index, 1); });
+    counting.visit(static_cast<int>(token), [counts](int index) { atomicAdd(counts + index, 1); });
   }
   __syncthreads();
   for (int index = Machine::thread(); index < counters; index += Machine::threads()) {
-    if (counts[index] != 0) atomicAdd(census.counter(index), counts[index]);
+    if (counts[index] != 0) atomicAdd(counting.counter(index), counts[index]);
   }
 }
 
 const void* barrier_entry() { return reinterpret_cast<const void*>(barrier_kernel); }
 const void* plan_entry() { return reinterpret_cast<const void*>(plan_kernel); }
-const void* census_entry() { return reinterpret_cast<const void*>(census_kernel); }
+const void* routing_counts_entry() { return reinterpret_cast<const void*>(routing_counts_kernel); }
 
 }  // namespace tokenferry::cuda

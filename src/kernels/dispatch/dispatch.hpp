@@ -20,9 +20,9 @@ class Dispatch {
       : ex_(ex),
         m_(ex.m),
         call_(ex.call),
-        shape_(ex.shape),
-        columns_(ex),
-        spots_(at<Spot>(columns_.operands, 0)) {}
+        agreed_(ex.agreed),
+        token_(ex),
+        refs_(at<RowRef>(token_.operands, 0)) {}
 
   TF_DEVICE void run() {
     bool succeeded = (call_.half & kSend) == 0 || begin();
@@ -30,7 +30,7 @@ class Dispatch {
     if ((call_.half & kReceive) != 0) {
       if (!ex_.plans()) {
         ex_.copy_tables(false);
-        columns_.preload(Crew(m_).first_item(call_.header.tokens, {0, call_.row_bytes}));
+        token_.preload(WarpScheduler(m_).first_item(call_.header.tokens, {0, call_.row_bytes}));
       }
       const auto on_arrival = [this] { peek_at_mailboxes(); };
       succeeded = succeeded && (ex_.plans() ? TableBuilder(ex_).run(on_arrival) : meet_peers(ex_));
@@ -54,7 +54,7 @@ class Dispatch {
     const bool scatters = call_.scatter.data != nullptr;
     const bool only_fans_out = !from_mailbox_ && !scatters && !ex_.has(call_.rank, kStaged);
     if (only_fans_out && !two_stage_) return;
-    share_guests(
+    share_remote_tokens(
         ex_, round, {from_mailbox_ || scatters, only_fans_out ? 2 : 1},
         [&](int source, int item, Piece piece) { receive(round, source, item, piece); }, true);
   }
@@ -115,7 +115,7 @@ class Dispatch {
 
   /// Starts loading each warp's first row while the counts travel.
   TF_DEVICE void prefetch() const {
-    const int token = Crew(m_).member;
+    const int token = WarpScheduler(m_).member;
     if (token < call_.header.tokens) m_.prefetch(call_.x.row(token), call_.row_bytes * (kCasts ? 2 : 1));
   }
 
@@ -127,19 +127,19 @@ class Dispatch {
     const auto fill = [&](int token, Piece piece) {
       std::byte* record = round.record(call_.base, token);
       m_.sync_warp();
-      if (m_.lane() == 0) spots_[0] = spot_in_record(round, record);
+      if (m_.lane() == 0) refs_[0] = ref_in_record(round, record);
       m_.sync_warp();
       if (piece.begin != piece.end) move_own(token, 1, piece);
-      if (piece.leads) publish_token(columns_, token, record, !ex_.plans());
+      if (piece.leads) publish_token(token_, token, record, !ex_.plans());
     };
-    Crew(m_, first_block).share(round.tokens, round.slice, 0, fill, true);
+    WarpScheduler(m_, first_block).share(round.tokens, round.slice, 0, fill, true);
   }
 
   TF_DEVICE bool transfer(bool& closing) {
     const Consensus all = consensus_of(ex_);
     from_mailbox_ = (all.all_flags & kEager) != 0;
     if (from_mailbox_ && (all.any_flags & kFillsLate) != 0 && !await_mailboxes()) return false;
-    two_stage_ = !from_mailbox_ && shape_.by_expert != 0 && call_.ranks > 1 &&
+    two_stage_ = !from_mailbox_ && agreed_.by_expert != 0 && call_.ranks > 1 &&
                  all.max_tokens > call_.small_batch_tokens;
     any_sources_ = (all.any_flags & kWantsSources) != 0;
     const bool staged = (all.any_flags & kStaged) != 0;
@@ -152,64 +152,64 @@ class Dispatch {
     return true;
   }
 
-  [[nodiscard]] TF_DEVICE Spot spot_in_record(const Round& round, std::byte* record) const {
+  [[nodiscard]] TF_DEVICE RowRef ref_in_record(const Round& round, std::byte* record) const {
     return {round.cell(call_, record, 0), record + call_.record.extras, call_.scale_bytes};
   }
 
-  [[nodiscard]] TF_DEVICE Spot spot_of(int column) const {
-    const int rank = columns_.routes[column].rank;
-    return spot_in(ex_.base(rank), ex_.peers[rank].target, call_.by_stride, columns_.row(column));
+  [[nodiscard]] TF_DEVICE RowRef ref_of(int column) const {
+    const int rank = token_.routes[column].rank;
+    return ref_in(ex_.base(rank), ex_.peers[rank].target, call_.by_stride, token_.row(column));
   }
 
   /// Whether this is the token's first row on its rank: the one that crosses the link in two stages.
   [[nodiscard]] TF_DEVICE bool carries(int column) const {
-    const Route& route = columns_.routes[column];
+    const Route& route = token_.routes[column];
     TF_ROLLED
     for (int earlier = route.lead; earlier < column; ++earlier) {
-      if (columns_.row(earlier) >= 0 && columns_.routes[earlier].rank == route.rank) return false;
+      if (token_.row(earlier) >= 0 && token_.routes[earlier].rank == route.rank) return false;
     }
     return true;
   }
 
   [[nodiscard]] TF_DEVICE int wire_bytes(Piece piece) const {
-    return piece.end - piece.begin + (piece.begin == 0 ? shape_.scale_count * call_.scale_bytes : 0);
+    return piece.end - piece.begin + (piece.begin == 0 ? agreed_.scale_count * call_.scale_bytes : 0);
   }
 
   TF_DEVICE void send(const Round& round, int item, Piece piece) {
     const int token = round.first_token + item;
-    columns_.locate_own(token);
-    // Staged ranks deliver to themselves, from the window.
+    token_.locate_own(token);
+    // Staged ranks deliver to themselves, from the staging ring.
     bool pulled = false;
     TF_ROLLED
-    for (int column = m_.lane(); in_rounds_ && column < columns_.used; column += Machine::kLanes) {
-      const int rank = columns_.routes[column].rank;
+    for (int column = m_.lane(); in_rounds_ && column < token_.used; column += Machine::kLanes) {
+      const int rank = token_.routes[column].rank;
       if (rank == call_.rank || !ex_.has(rank, kStaged)) continue;
-      pulled |= columns_.row(column) >= 0;
-      columns_.token_rows[column] = columns_.expert_rows[column] = -1;
+      pulled |= token_.row(column) >= 0;
+      token_.token_rows[column] = token_.expert_rows[column] = -1;
     }
     if (piece.begin != piece.end) send_rows(round, item, piece, pulled);
     if (!piece.leads) return;
-    if (in_rounds_) publish_token(columns_, token, round.record(call_.base, item), true);
+    if (in_rounds_) publish_token(token_, token, round.record(call_.base, item), true);
     if (piece.begin != 0) return;
     const Delivery delivery{call_.rank,
                             token,
                             {call_.weights.row(token), 0, call_.weights.step},
                             {call_.aux_weights.row(token), 0, call_.aux_weights.step}};
-    OutputWriter(columns_, delivery).run(any_sources_);
+    OutputWriter(token_, delivery).run(any_sources_);
   }
 
   TF_DEVICE void send_rows(const Round& round, int item, Piece piece, bool pulled) {
-    int places = columns_.select([&](int column) {
-      return columns_.row(column) >= 0 && columns_.owner(column) == column &&
-             (!two_stage_ || columns_.routes[column].rank == call_.rank || carries(column));
+    int places = token_.select([&](int column) {
+      return token_.row(column) >= 0 && token_.owner(column) == column &&
+             (!two_stage_ || token_.routes[column].rank == call_.rank || carries(column));
     });
     TF_ROLLED
     for (int place = m_.lane(); place < places; place += Machine::kLanes) {
-      spots_[place] = spot_of(columns_.list[place]);
-      if (columns_.routes[columns_.list[place]].rank != call_.rank) ex_.crossed_bytes += wire_bytes(piece);
+      refs_[place] = ref_of(token_.list[place]);
+      if (token_.routes[token_.list[place]].rank != call_.rank) ex_.crossed_bytes += wire_bytes(piece);
     }
     if (m_.any_in_warp(pulled)) {
-      if (m_.lane() == 0) spots_[places] = spot_in_record(round, round.record(call_.base, item));
+      if (m_.lane() == 0) refs_[places] = ref_in_record(round, round.record(call_.base, item));
       ++places;
     }
     m_.sync_warp();
@@ -218,23 +218,23 @@ class Dispatch {
 
   TF_DEVICE void receive(const Round& round, int source, int item, Piece piece) {
     std::byte* record = round.record(ex_.base(source), item);
-    if (!columns_.locate_guest(source, at<Route>(record, 0))) return;
+    if (!token_.locate_remote(source, at<Route>(record, 0))) return;
     const bool pulls = from_mailbox_ || (source != call_.rank && ex_.has(call_.rank, kStaged));
     const auto has_row = [&](int column) {
-      return columns_.row(column) >= 0 && columns_.owner(column) == column;
+      return token_.row(column) >= 0 && token_.owner(column) == column;
     };
-    const int rows = piece.begin != piece.end ? columns_.select(has_row) : 0;
+    const int rows = piece.begin != piece.end ? token_.select(has_row) : 0;
     if (rows != 0) {
-      const Spot from = pulls ? spot_in_record(round, record) : spot_of(columns_.list[0]);
+      const RowRef from = pulls ? ref_in_record(round, record) : ref_of(token_.list[0]);
       // Rows that the sender has already written.
       const int filled = pulls ? 0 : two_stage_ ? 1 : rows;
       int places = rows - filled;
       TF_ROLLED
       for (int place = m_.lane(); place < places; place += Machine::kLanes) {
-        spots_[place] = spot_of(columns_.list[filled + place]);
+        refs_[place] = ref_of(token_.list[filled + place]);
       }
       const int scaled_places = places;
-      if (call_.scatter.data != nullptr) places += add_scatter_spots(places);
+      if (call_.scatter.data != nullptr) places += add_scatter_refs(places);
       m_.sync_warp();
       if (places != 0) move(from, places, scaled_places, piece);
       if (pulls && source != call_.rank && m_.lane() == 0) ex_.crossed_bytes += wire_bytes(piece);
@@ -244,30 +244,29 @@ class Dispatch {
                             round.first_token + item,
                             {record + call_.record.weights, 0, 4},
                             {record + call_.record.aux_weights, 0, 4}};
-    OutputWriter(columns_, delivery).run(any_sources_);
+    OutputWriter(token_, delivery).run(any_sources_);
   }
 
-  TF_DEVICE int add_scatter_spots(int first) {
-    const int rows = columns_.select([&](int column) {
-      return columns_.expert_rows[column] >= 0 && columns_.routes[column].twin == column;
-    });
+  TF_DEVICE int add_scatter_refs(int first) {
+    const int rows = token_.select(
+        [&](int column) { return token_.expert_rows[column] >= 0 && token_.routes[column].twin == column; });
     TF_ROLLED
     for (int place = m_.lane(); place < rows; place += Machine::kLanes) {
-      spots_[first + place] = {call_.scatter.row(columns_.expert_rows[columns_.list[place]]), nullptr, 0};
+      refs_[first + place] = {call_.scatter.row(token_.expert_rows[token_.list[place]]), nullptr, 0};
     }
     return rows;
   }
 
-  /// Moves a piece of one of this rank's tokens to the first `places` spots.
+  /// Moves a piece of one of this rank's tokens to the first `places` places.
   TF_DEVICE void move_own(int token, int places, Piece piece) {
     if constexpr (kCasts) {
-      const auto cast = static_cast<Cast>(shape_.cast);
+      const auto cast = static_cast<Cast>(agreed_.cast);
       TF_ROLLED
       for (int begin = piece.begin; begin < piece.end; begin += kCastChunk) {
         const Piece chunk{begin, lesser(begin + kCastChunk, piece.end)};
-        m_.cast(call_.x.row(token), spots_, places, chunk, cast, columns_.cast_scales);
+        m_.cast(call_.x.row(token), refs_, places, chunk, cast, token_.cast_scales);
         const int first = begin / channels_per_scale(cast);
-        const Spot from{nullptr, reinterpret_cast<std::byte*>(columns_.cast_scales - first), 4};
+        const RowRef from{nullptr, reinterpret_cast<std::byte*>(token_.cast_scales - first), 4};
         const int end = ceil_div(chunk.end, channels_per_scale(cast));
         copy_scales(from, places, first, end, load_scales(from, first + m_.lane(), end));
         m_.sync_warp();
@@ -277,18 +276,19 @@ class Dispatch {
     }
   }
 
-  /// Copies a piece to the first `places` spots, and the scales that go with it to the first `scaled_places`.
-  TF_DEVICE void move(const Spot& from, int places, int scaled_places, Piece piece) {
+  /// Copies a piece to the first `places` places, and the scales that go with it to the first
+  /// `scaled_places`.
+  TF_DEVICE void move(const RowRef& from, int places, int scaled_places, Piece piece) {
     int begin = 0;
-    int end = piece.begin == 0 && call_.scale_bytes == 4 ? shape_.scale_count : 0;
+    int end = piece.begin == 0 && call_.scale_bytes == 4 ? agreed_.scale_count : 0;
     if constexpr (kCasts) {
-      const int channels = channels_per_scale(static_cast<Cast>(shape_.cast));
+      const int channels = channels_per_scale(static_cast<Cast>(agreed_.cast));
       begin = piece.begin / channels;
       end = ceil_div(piece.end, channels);
     }
     // These are in flight together with the row.
     const ScalePair first = load_scales(from, begin + m_.lane(), end);
-    m_.copy(from.row, spots_, places, piece);
+    m_.copy(from.row, refs_, places, piece);
     copy_scales(from, scaled_places, begin, end, first);
     if (!kCasts && piece.begin == 0 && call_.scale_bytes != 4) copy_scale_bytes(from, scaled_places);
   }
@@ -299,7 +299,7 @@ class Dispatch {
     uint32_t high;
   };
 
-  TF_DEVICE static ScalePair load_scales(const Spot& from, int index, int end) {
+  TF_DEVICE static ScalePair load_scales(const RowRef& from, int index, int end) {
     const auto load = [&](int which) {
       return which < end ? *at<uint32_t>(from.scales, which * from.scale_step) : 0;
     };
@@ -307,13 +307,13 @@ class Dispatch {
   }
 
   /// `pair` holds the lane's first two.
-  TF_DEVICE void copy_scales(const Spot& from, int places, int begin, int end, ScalePair pair) const {
+  TF_DEVICE void copy_scales(const RowRef& from, int places, int begin, int end, ScalePair pair) const {
     TF_ROLLED
     for (int index = begin + m_.lane(); index < end; index += 2 * Machine::kLanes) {
       const int other = index + Machine::kLanes;
       TF_ROLLED
       for (int place = 0; place < places; ++place) {
-        const Spot to = spots_[place];
+        const RowRef to = refs_[place];
         *at<uint32_t>(to.scales, index * to.scale_step) = pair.low;
         if (other < end) *at<uint32_t>(to.scales, other * to.scale_step) = pair.high;
       }
@@ -321,24 +321,24 @@ class Dispatch {
     }
   }
 
-  TF_DEVICE void copy_scale_bytes(const Spot& from, int places) const {
+  TF_DEVICE void copy_scale_bytes(const RowRef& from, int places) const {
     TF_ROLLED
-    for (int byte = m_.lane(); byte < shape_.scale_count * call_.scale_bytes; byte += Machine::kLanes) {
+    for (int byte = m_.lane(); byte < agreed_.scale_count * call_.scale_bytes; byte += Machine::kLanes) {
       const int index = byte / call_.scale_bytes;
       const int within = byte % call_.scale_bytes;
       const std::byte value = from.scales[index * from.scale_step + within];
       TF_ROLLED
       for (int place = 0; place < places; ++place)
-        spots_[place].scales[index * spots_[place].scale_step + within] = value;
+        refs_[place].scales[index * refs_[place].scale_step + within] = value;
     }
   }
 
   Exchange<Machine>& ex_;
   Machine& m_;
   const Call& call_;
-  const Shape& shape_;
-  Columns<Machine> columns_;
-  Spot* spots_;
+  const Fingerprint& agreed_;
+  TokenRoutes<Machine> token_;
+  RowRef* refs_;
   bool from_mailbox_ = false;
   bool two_stage_ = false;  // A token crosses to a rank once, and fans out there.
   bool in_rounds_ = false;

@@ -7,7 +7,7 @@
 namespace tokenferry::protocol {
 
 /// Where a row and its scales lie on a rank.
-TF_DEVICE Spot spot_in(std::byte* base, const Target& target, const Divisor& by_stride, int row) {
+TF_DEVICE RowRef ref_in(std::byte* base, const Target& target, const Divisor& by_stride, int row) {
   int64_t scales = target.scales + row * target.scale_row_step;
   if (target.scale_group_gap != 0) scales += by_stride.divide(row) * target.scale_group_gap;
   return {base + (target.x + row * target.x_step), base + scales, target.scale_step};
@@ -25,28 +25,27 @@ struct Delivery {
 template <class Machine>
 class OutputWriter {
  public:
-  TF_DEVICE OutputWriter(Columns<Machine>& columns, const Delivery& delivery)
-      : ex_(columns.ex), columns_(columns), delivery_(delivery) {}
+  TF_DEVICE OutputWriter(TokenRoutes<Machine>& located, const Delivery& delivery)
+      : ex_(located.ex), token_(located), delivery_(delivery) {}
 
   TF_DEVICE void run(bool any_sources) {
     write_per_row();
-    if (ex_.shape.by_expert != 0 && !any_sources) return;
-    const int ranks = columns_.select([&](int column) {
-      return columns_.token_rows[column] >= 0 && columns_.routes[column].lead == column;
-    });
+    if (ex_.agreed.by_expert != 0 && !any_sources) return;
+    const int ranks = token_.select(
+        [&](int column) { return token_.token_rows[column] >= 0 && token_.routes[column].lead == column; });
     const bool with_weights =
-        ex_.shape.by_expert == 0 && greater(ex_.shape.weight_width, ex_.shape.aux_width) != 0;
+        ex_.agreed.by_expert == 0 && greater(ex_.agreed.weight_width, ex_.agreed.aux_width) != 0;
     TF_ROLLED
-    for (int index = ex_.m.lane(); index < ranks * columns_.count; index += Machine::kLanes) {
+    for (int index = ex_.m.lane(); index < ranks * token_.count; index += Machine::kLanes) {
       const int position = ex_.call.by_top_k.divide(index);
-      const int column = index - position * columns_.count;
-      const int lead = columns_.list[position];
-      const Weights weights = with_weights && ex_.shape.from_map == 0 ? weights_at(column) : Weights{};
+      const int column = index - position * token_.count;
+      const int lead = token_.list[position];
+      const Weights weights = with_weights && ex_.agreed.from_map == 0 ? weights_at(column) : Weights{};
       write_column(lead, column);
-      if (with_weights && ex_.shape.from_map == 0)
-        write_weights(lead, column, weights, goes_to(column, columns_.routes[lead].rank));
+      if (with_weights && ex_.agreed.from_map == 0)
+        write_weights(lead, column, weights, goes_to(column, token_.routes[lead].rank));
     }
-    if (with_weights && ex_.shape.from_map != 0) write_dense_weights(ranks);
+    if (with_weights && ex_.agreed.from_map != 0) write_dense_weights(ranks);
   }
 
  private:
@@ -56,59 +55,59 @@ class OutputWriter {
   };
 
   [[nodiscard]] TF_DEVICE Weights weights_at(int index) const {
-    return {ex_.shape.weight_width != 0 ? delivery_.weights.get<float>(0, index) : 0.0F,
-            ex_.shape.aux_width != 0 ? delivery_.aux_weights.get<float>(0, index) : 0.0F};
+    return {ex_.agreed.weight_width != 0 ? delivery_.weights.get<float>(0, index) : 0.0F,
+            ex_.agreed.aux_width != 0 ? delivery_.aux_weights.get<float>(0, index) : 0.0F};
   }
 
   TF_DEVICE void write_dense_weights(int ranks) const {
     TF_ROLLED
-    for (int expert = ex_.m.lane(); expert < ex_.shape.experts; expert += Machine::kLanes) {
+    for (int expert = ex_.m.lane(); expert < ex_.agreed.experts; expert += Machine::kLanes) {
       const Weights weights = weights_at(expert);
       int rank = -1;
       TF_ROLLED
-      for (int column = 0; column < columns_.used; ++column) {
-        if (columns_.routes[column].expert == expert) rank = columns_.routes[column].rank;
+      for (int column = 0; column < token_.used; ++column) {
+        if (token_.routes[column].expert == expert) rank = token_.routes[column].rank;
       }
       TF_ROLLED
       for (int position = 0; position < ranks; ++position) {
-        const int lead = columns_.list[position];
-        write_weights(lead, expert, weights, columns_.routes[lead].rank == rank);
+        const int lead = token_.list[position];
+        write_weights(lead, expert, weights, token_.routes[lead].rank == rank);
       }
     }
   }
 
   [[nodiscard]] TF_DEVICE bool goes_to(int column, int rank) const {
-    return columns_.routes[column].expert >= 0 && columns_.routes[column].rank == rank;
+    return token_.routes[column].expert >= 0 && token_.routes[column].rank == rank;
   }
 
   TF_DEVICE void write_per_row() const {
     TF_ROLLED
-    for (int column = ex_.m.lane(); column < columns_.used; column += Machine::kLanes) {
-      const int row = columns_.row(column);
-      if (row < 0 || columns_.owner(column) != column) continue;
-      std::byte* base = ex_.base(columns_.routes[column].rank);
-      const Target& target = ex_.peers[columns_.routes[column].rank].target;
+    for (int column = ex_.m.lane(); column < token_.used; column += Machine::kLanes) {
+      const int row = token_.row(column);
+      if (row < 0 || token_.owner(column) != column) continue;
+      std::byte* base = ex_.base(token_.routes[column].rank);
+      const Target& target = ex_.peers[token_.routes[column].rank].target;
       if (target.origins != 0) {
         int32_t* origins = at<int32_t>(base, target.origins) + row;
         origins[0] = delivery_.token;
-        origins[target.origin_rows] = delivery_.source * 256 + column;
+        origins[target.layout_rows] = delivery_.source * 256 + column;
       }
-      if (ex_.shape.by_expert == 0) continue;
-      const Weights weights = weights_at(columns_.weight_index(column));
+      if (ex_.agreed.by_expert == 0) continue;
+      const Weights weights = weights_at(token_.weight_index(column));
       if (target.weights != 0) at<float>(base, target.weights)[row] = weights.main;
       if (target.aux_weights != 0) at<float>(base, target.aux_weights)[row] = weights.aux;
     }
   }
 
   TF_DEVICE void write_column(int lead, int column) const {
-    const int rank = columns_.routes[lead].rank;
-    const int64_t row = columns_.token_rows[lead];
+    const int rank = token_.routes[lead].rank;
+    const int64_t row = token_.token_rows[lead];
     std::byte* base = ex_.base(rank);
     const Target& target = ex_.peers[rank].target;
     const bool here = goes_to(column, rank);
     if (target.ids != 0) {
-      const int id = here ? columns_.routes[column].expert - ex_.call.placement.first_expert(rank) : -1;
-      const int64_t entry = row * columns_.count + column;
+      const int id = here ? token_.routes[column].expert - ex_.call.placement.first_expert(rank) : -1;
+      const int64_t entry = row * token_.count + column;
       if (target.id_bytes == 8) {
         at<int64_t>(base, target.ids)[entry] = id;
       } else {
@@ -116,28 +115,28 @@ class OutputWriter {
       }
     }
     if (target.sources == 0) return;
-    int32_t* sources = at<int32_t>(base, target.sources) + row * (columns_.count + 2);
-    sources[2 + column] = here ? columns_.expert_rows[column] : -1;
+    int32_t* sources = at<int32_t>(base, target.sources) + row * (token_.count + 2);
+    sources[2 + column] = here ? token_.expert_rows[column] : -1;
     if (column != lead) return;
-    int last = columns_.used - 1;
+    int last = token_.used - 1;
     while (!goes_to(last, rank)) --last;
     sources[0] = delivery_.source * target.source_stride + delivery_.token;
-    sources[1] = delivery_.source * columns_.count + last;
+    sources[1] = delivery_.source * token_.count + last;
   }
 
   /// `here` is whether this entry belongs to a choice on the rank of `lead`.
   TF_DEVICE void write_weights(int lead, int index, Weights weights, bool here) const {
-    const int rank = columns_.routes[lead].rank;
+    const int rank = token_.routes[lead].rank;
     const Target& target = ex_.peers[rank].target;
     if (!here && target.mask_weights != 0) weights = {};
     const int64_t entry =
-        int64_t{columns_.token_rows[lead]} * greater(ex_.shape.weight_width, ex_.shape.aux_width) + index;
+        int64_t{token_.token_rows[lead]} * greater(ex_.agreed.weight_width, ex_.agreed.aux_width) + index;
     if (target.weights != 0) at<float>(ex_.base(rank), target.weights)[entry] = weights.main;
     if (target.aux_weights != 0) at<float>(ex_.base(rank), target.aux_weights)[entry] = weights.aux;
   }
 
   const Exchange<Machine>& ex_;
-  Columns<Machine>& columns_;
+  TokenRoutes<Machine>& token_;
   const Delivery& delivery_;
 };
 
@@ -146,7 +145,7 @@ template <class Machine>
 TF_DEVICE void clear_ids(const Exchange<Machine>& ex, int first) {
   const Target& target = ex.call.header.target;
   if (target.ids == 0) return;
-  const int64_t row_words = ex.shape.top_k * target.id_bytes / 4;
+  const int64_t row_words = ex.agreed.top_k * target.id_bytes / 4;
   int32_t* words = at<int32_t>(ex.call.base, target.ids);
   TF_ROLLED
   for (int64_t word = first * row_words + ex.m.block() * ex.m.threads() + ex.m.thread();
@@ -160,13 +159,13 @@ template <class Machine>
 TF_DEVICE void zero_row(const Exchange<Machine>& ex, int row) {
   const Call& call = ex.call;
   const Target& target = call.header.target;
-  const Spot spot = spot_in(call.base, target, call.by_stride, row);
-  ex.m.zero(spot.row, call.row_bytes);
+  const RowRef ref = ref_in(call.base, target, call.by_stride, row);
+  ex.m.zero(ref.row, call.row_bytes);
   TF_ROLLED
-  for (int byte = ex.m.lane(); byte < ex.shape.scale_count * call.scale_bytes; byte += Machine::kLanes) {
-    spot.scales[byte / call.scale_bytes * spot.scale_step + byte % call.scale_bytes] = std::byte{0};
+  for (int byte = ex.m.lane(); byte < ex.agreed.scale_count * call.scale_bytes; byte += Machine::kLanes) {
+    ref.scales[byte / call.scale_bytes * ref.scale_step + byte % call.scale_bytes] = std::byte{0};
   }
-  const int width = ex.shape.by_expert != 0 ? 1 : greater(ex.shape.weight_width, ex.shape.aux_width);
+  const int width = ex.agreed.by_expert != 0 ? 1 : greater(ex.agreed.weight_width, ex.agreed.aux_width);
   TF_ROLLED
   for (int index = ex.m.lane(); index < width; index += Machine::kLanes) {
     if (target.weights != 0) at<float>(call.base, target.weights)[int64_t{row} * width + index] = 0;
@@ -178,11 +177,11 @@ TF_DEVICE void zero_row(const Exchange<Machine>& ex, int row) {
 template <class Machine>
 TF_DEVICE void fill_unused_rows(const Exchange<Machine>& ex) {
   const Call& call = ex.call;
-  const bool by_expert = ex.shape.by_expert != 0;
+  const bool by_expert = ex.agreed.by_expert != 0;
   const int received = ex.table(call.tables.rank_offsets)[call.ranks];
   clear_ids(ex, received);
   if (call.zero_padding == 0 && call.zero_tail == 0) return;
-  const Crew crew(ex.m);
+  const WarpScheduler scheduler(ex.m);
   const int32_t* offsets = ex.table(call.tables.expert_offsets);
   const int groups = ex.local_experts();
   // One gap follows each group, and the tail is the last.
@@ -197,9 +196,10 @@ TF_DEVICE void fill_unused_rows(const Exchange<Machine>& ex) {
       end = offsets[gap + 1];
     }
     TF_ROLLED
-    for (int row = begin + (crew.member + crew.size - skipped) % crew.size; row < end; row += crew.size)
+    for (int row = begin + (scheduler.member + scheduler.size - skipped) % scheduler.size; row < end;
+         row += scheduler.size)
       zero_row(ex, row);
-    skipped = (skipped + greater(0, end - begin)) % crew.size;
+    skipped = (skipped + greater(0, end - begin)) % scheduler.size;
   }
 }
 

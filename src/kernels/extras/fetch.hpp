@@ -12,7 +12,7 @@ namespace tokenferry::protocol {
 inline constexpr uint64_t kOwnerLost = 1;
 
 struct FetchCall {
-  Aside aside;
+  PointToPoint p2p;
   int32_t half;
   int32_t rank;
   int32_t ranks;
@@ -33,14 +33,13 @@ struct FetchCall {
   int64_t* asked;    // [items]: the index, or -1 if the proxy has nothing to do.
   std::byte* inbox;  // [items][row_bytes]
   net::Flag* flags;  // [ranks]: the latest fetch that needs no more from that rank.
-  uint32_t annex;
+  uint32_t service;
 };
 
 template <class Machine>
 class Fetch {
  public:
-  TF_DEVICE Fetch(const Machine& machine, const FetchCall& call)
-      : m_(machine), call_(call), aside_(call.aside) {}
+  TF_DEVICE Fetch(const Machine& machine, const FetchCall& call) : m_(machine), call_(call), p2p_(call.p2p) {}
 
   TF_DEVICE void run() const { call_.half == kSend ? ask() : collect(); }
 
@@ -56,11 +55,17 @@ class Fetch {
 
   TF_DEVICE void ask() const {
     share_items([&](int64_t item) { ask_for(item); });
-    aside_.leave(m_, [&](bool /*succeeded*/) {
-      const uint64_t number = ++aside_.state->count;
-      if (call_.annex == 0) return;
-      aside_.template post<Machine>(
-          {call_.rank, 0, {number, static_cast<uint64_t>(call_.items)}, 0, 0, 0, call_.annex, call_.annex});
+    p2p_.leave(m_, [&](bool /*succeeded*/) {
+      const uint64_t number = ++p2p_.state->count;
+      if (call_.service == 0) return;
+      p2p_.template post<Machine>({call_.rank,
+                                   0,
+                                   {number, static_cast<uint64_t>(call_.items)},
+                                   0,
+                                   0,
+                                   0,
+                                   call_.service,
+                                   call_.service});
     });
   }
 
@@ -75,12 +80,12 @@ class Fetch {
     std::byte* row = call_.out + item * call_.row_bytes;
     if (!valid) {
       // The message needs the limit more than the number of the fetch.
-      if (m_.lane() == 0) aside_.template fail<Machine>(limit, kBadIndex, call_.rank, item, index);
+      if (m_.lane() == 0) p2p_.template fail<Machine>(limit, kBadIndex, call_.rank, item, index);
       Machine::zero(row, call_.row_bytes);
     } else if (table != nullptr) {
       Machine::copy_plain(table + (index - owner * call_.entries) * call_.row_bytes, row, call_.row_bytes);
-    } else if (m_.lane() == 0 && (call_.annex == 0 || aside_.fabric.local(static_cast<int>(owner)))) {
-      aside_.template fail<Machine>(aside_.state->count + 1, kLost, static_cast<int>(owner), 0);
+    } else if (m_.lane() == 0 && (call_.service == 0 || p2p_.context.local(static_cast<int>(owner)))) {
+      p2p_.template fail<Machine>(p2p_.state->count + 1, kLost, static_cast<int>(owner), 0);
     }
     if (call_.asked != nullptr && m_.lane() == 0) call_.asked[item] = table == nullptr ? index : -1;
     TF_ROLLED
@@ -91,16 +96,16 @@ class Fetch {
   }
 
   TF_DEVICE void collect() const {
-    const uint64_t number = aside_.state->count;
+    const uint64_t number = p2p_.state->count;
     const uint64_t since = Machine::now_ns();
     bool failed = false;
     TF_ROLLED
     for (int owner = m_.thread(); owner < call_.ranks && !failed; owner += m_.threads()) {
-      if (aside_.fabric.local(owner)) continue;
+      if (p2p_.context.local(owner)) continue;
       const net::Flag& flag = call_.flags[owner];
-      failed = !await_count<Machine>(aside_, {&flag.stamp, number, number, owner, false, since});
+      failed = !await_count<Machine>(p2p_, {&flag.stamp, number, number, owner, false, since});
       if (!failed && Machine::load_relaxed(&flag.value) == kOwnerLost)
-        aside_.template fail<Machine>(number, kLost, owner, 0);
+        p2p_.template fail<Machine>(number, kLost, owner, 0);
     }
     if (!m_.any_in_block(failed)) {
       share_items([&](int64_t item) {
@@ -109,12 +114,12 @@ class Fetch {
           Machine::copy_plain(call_.inbox + offset, call_.out + offset, call_.row_bytes);
       });
     }
-    aside_.leave(m_, [](bool /*succeeded*/) {});
+    p2p_.leave(m_, [](bool /*succeeded*/) {});
   }
 
   const Machine& m_;
   const FetchCall& call_;
-  const Aside& aside_;
+  const PointToPoint& p2p_;
 };
 
 }  // namespace tokenferry::protocol

@@ -8,8 +8,8 @@
 
 namespace tokenferry::protocol {
 
-/// The start of an all-gather's Shape. Sizes take two words, the high one first.
-struct GatherShape {
+/// The start of an all-gather's Fingerprint. Sizes take two words, the high one first.
+struct GatherFingerprint {
   int32_t operation;
   int32_t tensors;
   int32_t bytes[2];

@@ -1,4 +1,4 @@
-// One end of a lane: messages from one rank to its neighbour, first in, first out.
+// One end of a pipe: messages from one rank to its neighbour, first in, first out.
 //
 // Message n lies in the receiver's slot n % slots, whose flag then holds n and its size. The sender's one
 // flag holds the number of messages received. A call that fails moves neither, so it can be made again.
@@ -9,15 +9,15 @@
 namespace tokenferry::protocol {
 
 /// A kernel does all three, or the copy engines move the bytes between a kOpen and a kClose.
-enum LaneStep : std::uint8_t { kOpenSlot = 1, kMoveBytes = 2, kCloseSlot = 4, kAllSteps = 7 };
+enum PipeStep : std::uint8_t { kOpenSlot = 1, kMoveBytes = 2, kCloseSlot = 4, kAllSteps = 7 };
 
 /// In place of the size of a message that was overwritten.
 inline constexpr uint64_t kSpoiledSize = ~uint64_t{0};
 /// What a warp of a GPU moves at a time.
-inline constexpr int kLanePiece = 10240;
+inline constexpr int kPipePiece = 10240;
 
-struct LaneCall {
-  Aside aside;
+struct PipeCall {
+  PointToPoint p2p;
   int32_t peer;
   int32_t steps;
   uint64_t number;  // The message that the host takes this for, or 0 if it cannot know.
@@ -34,7 +34,7 @@ struct LaneCall {
   // Across nodes: the put for the first slot.
   net::Put put;
 
-  [[nodiscard]] TF_SHARED bool sends() const { return aside.operation == kPipelineSend; }
+  [[nodiscard]] TF_SHARED bool sends() const { return p2p.operation == kPipelineSend; }
   [[nodiscard]] TF_SHARED int64_t slot_of(uint64_t message) const {
     return static_cast<int64_t>(message % slots);
   }
@@ -44,17 +44,17 @@ struct LaneCall {
 };
 
 template <class Machine>
-class LaneEnd {
+class PipeEnd {
  public:
-  TF_DEVICE LaneEnd(const Machine& machine, const LaneCall& call)
-      : m_(machine), call_(call), aside_(call.aside), number_(aside_.state->count + 1) {}
+  TF_DEVICE PipeEnd(const Machine& machine, const PipeCall& call)
+      : m_(machine), call_(call), p2p_(call.p2p), number_(p2p_.state->count + 1) {}
 
   TF_DEVICE void run() const {
     const bool opened = (call_.steps & kOpenSlot) != 0 ? !m_.any_in_block(m_.thread() == 0 && !open())
-                                                       : aside_.state->opened != 0;
+                                                       : p2p_.state->opened != 0;
     if (opened && (call_.steps & kMoveBytes) != 0) move();
-    aside_.leave(m_, [&](bool succeeded) {
-      aside_.state->opened = opened && succeeded ? 1 : 0;
+    p2p_.leave(m_, [&](bool succeeded) {
+      p2p_.state->opened = opened && succeeded ? 1 : 0;
       if (opened && succeeded && (call_.steps & kCloseSlot) != 0) close();
     });
   }
@@ -70,24 +70,24 @@ class LaneEnd {
     if (!await(flag, number_)) return false;
     const uint64_t size = Machine::load_relaxed(&flag->value);
     if (size == static_cast<uint64_t>(call_.bytes) || size == kSpoiledSize) return true;
-    aside_.template fail<Machine>(number_, kWrongSize, call_.peer, call_.bytes, static_cast<int64_t>(size));
+    p2p_.template fail<Machine>(number_, kWrongSize, call_.peer, call_.bytes, static_cast<int64_t>(size));
     return false;
   }
 
   /// The call was queued behind one that failed. Nothing can stop the copy engines now: a spare slot takes
   /// the bytes of the first such send, and the others overwrite messages that may not have been received.
   TF_DEVICE void skip() const {
-    if (!aside_.template abandon<Machine>() || !call_.sends() || call_.steps != kOpenSlot) return;
+    if (!p2p_.template abandon<Machine>() || !call_.sends() || call_.steps != kOpenSlot) return;
     Machine::store_flag(&call_.told[call_.slot_of(call_.number)].value, kSpoiledSize);
     Machine::release_fence();
   }
 
   [[nodiscard]] TF_DEVICE bool await(const net::Flag* flag, uint64_t least) const {
-    return await_count<Machine>(aside_, {&flag->stamp, least, number_, call_.peer, true, Machine::now_ns()});
+    return await_count<Machine>(p2p_, {&flag->stamp, least, number_, call_.peer, true, Machine::now_ns()});
   }
 
   TF_DEVICE void move() const {
-    constexpr int64_t kPiece = Machine::kLanes == 1 ? 1 << 30 : kLanePiece;
+    constexpr int64_t kPiece = Machine::kLanes == 1 ? 1 << 30 : kPipePiece;
     std::byte* slot = call_.place_of(number_);
     const std::byte* from = call_.sends() ? call_.tensor : slot;
     std::byte* to = call_.sends() ? slot : call_.tensor;
@@ -101,8 +101,8 @@ class LaneEnd {
   TF_DEVICE void close() const {
     const int64_t slot = call_.slot_of(number_);
     if (!call_.sends() && Machine::load_acquire(&call_.heard[slot].value) == kSpoiledSize)
-      aside_.template fail<Machine>(number_, kSpoiled, call_.peer, 0);
-    aside_.state->count = number_;
+      p2p_.template fail<Machine>(number_, kSpoiled, call_.peer, 0);
+    p2p_.state->count = number_;
     tell(call_.sends() ? slot : 0, call_.sends() ? call_.bytes : 0);
   }
 
@@ -114,7 +114,7 @@ class LaneEnd {
       put.from += slot * call_.slot_bytes;
       put.to += slot * call_.slot_bytes;
       put.bytes = bytes;
-      aside_.template post<Machine>(put);
+      p2p_.template post<Machine>(put);
       return;
     }
     Machine::store_flag(&call_.told[slot].value, static_cast<uint64_t>(bytes));
@@ -124,8 +124,8 @@ class LaneEnd {
   }
 
   const Machine& m_;
-  const LaneCall& call_;
-  const Aside& aside_;
+  const PipeCall& call_;
+  const PointToPoint& p2p_;
   uint64_t number_;
 };
 

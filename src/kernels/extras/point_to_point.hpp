@@ -17,13 +17,13 @@ struct alignas(128) QueueState {
 };
 
 /// What every such call starts with.
-struct Aside {
+struct PointToPoint {
   QueueState* state;
   HostLink* host;
   std::byte* base;
   int32_t queue;
   int32_t operation;
-  net::Fabric fabric;  // Zero on one node.
+  net::NetContext context;  // Zero on one node.
 
   /// Fails the call. Returns whether this thread was the first to.
   template <class Machine>
@@ -32,15 +32,15 @@ struct Aside {
   }
 
   template <class Machine>
-  TF_DEVICE void fail(uint64_t number, Trouble trouble, int peer, int64_t first, int64_t second = 0) const {
+  TF_DEVICE void fail(uint64_t number, FailureCode code, int peer, int64_t first, int64_t second = 0) const {
     if (!abandon<Machine>()) return;
-    tell_host<Machine>(host->queues[queue], {number, trouble, operation, kTransfer, peer, 0, first, second});
+    tell_host<Machine>(host->queues[queue], {number, code, operation, kTransfer, peer, 0, first, second});
   }
 
   template <class Machine>
   TF_DEVICE void post(const net::Put& put) const {
-    net::post<Machine>(fabric, base, put);
-    Machine::wake(fabric.wake);
+    net::post<Machine>(context, base, put);
+    Machine::wake(context.wake);
   }
 
   /// Every thread ends a call here. The first of the last block runs `close(succeeded)`, having acquired the
@@ -67,23 +67,23 @@ struct CountWait {
 
 /// Acquires what the signaller released, or fails the call.
 template <class Machine>
-TF_DEVICE bool await_count(const Aside& aside, const CountWait& wait) {
-  Control* control = control_of(aside.base);
+TF_DEVICE bool await_count(const PointToPoint& p2p, const CountWait& wait) {
+  Control* control = control_of(p2p.base);
   for (uint64_t checked = wait.since;;) {
     const uint32_t bell = Machine::doorbell(control);
     if (Machine::load_acquire(wait.flag) >= wait.least) return true;
     const uint64_t now = Machine::now_ns();
     if (now - checked >= kPatienceNs) {
       checked = now;
-      if (Machine::load_acquire(&aside.state->failed) != 0) return false;
-      const uint64_t timeout = current_timeout<Machine>(*aside.host, aside.host->queues[aside.queue]);
-      Trouble trouble = now - wait.since > timeout ? kTimedOut : kNoTrouble;
-      if (wait.needs_calls && Machine::load_acquire(&aside.host->lost[wait.peer]) != 0) trouble = kLost;
-      if (Machine::interrupted(aside.host)) trouble = kInterrupted;
-      if (trouble != kNoTrouble) {
+      if (Machine::load_acquire(&p2p.state->failed) != 0) return false;
+      const uint64_t timeout = current_timeout<Machine>(*p2p.host, p2p.host->queues[p2p.queue]);
+      FailureCode code = now - wait.since > timeout ? kTimedOut : kNoFailure;
+      if (wait.needs_calls && Machine::load_acquire(&p2p.host->lost[wait.peer]) != 0) code = kLost;
+      if (Machine::interrupted(p2p.host)) code = kInterrupted;
+      if (code != kNoFailure) {
         // The peer may have signalled just before it left.
         if (Machine::load_acquire(wait.flag) >= wait.least) return true;
-        aside.fail<Machine>(wait.number, trouble, wait.peer, static_cast<int64_t>(timeout));
+        p2p.fail<Machine>(wait.number, code, wait.peer, static_cast<int64_t>(timeout));
         return false;
       }
     }

@@ -10,30 +10,30 @@ namespace tokenferry::protocol::net {
 template <class Machine, Element kElement>
 class Combine : protocol::Combine<Machine, kElement> {
   using Local = protocol::Combine<Machine, kElement>;
+  using Local::agreed_;
   using Local::call_;
-  using Local::columns_;
   using Local::ex_;
   using Local::m_;
-  using Local::shape_;
+  using Local::token_;
 
  public:
-  TF_DEVICE Combine(Exchange<Machine>& ex, const Fabric& fabric)
-      : Local(ex), link_(ex, fabric, columns_.operands) {}
+  TF_DEVICE Combine(Exchange<Machine>& ex, const NetContext& context)
+      : Local(ex), link_(ex, context, token_.operands) {}
 
   TF_DEVICE void run() {
-    const bool by_mail = shape_.mailbox != 0;
+    const bool by_mail = agreed_.mailbox != 0;
     bool succeeded = true;
     ex_.copy_tables(false);
     m_.sync_block();
     if ((call_.half & kSend) != 0) {
       link_.prepare();
       if (m_.block() == 0) write_header(ex_, Local::verdict());
-      if (by_mail) Local::fill_mailboxes([this](int rank) { return link_.fabric.local(rank); });
+      if (by_mail) Local::fill_mailboxes([this](int rank) { return link_.context.local(rank); });
       if (by_mail || m_.block() == 0) announce(ex_, by_mail ? m_.blocks() : 1);
-      succeeded = link_.greet([this] { pack_mail(); });
+      succeeded = link_.send_header([this] { pack_mail(); });
     }
     if ((call_.half & kReceive) != 0) {
-      succeeded = succeeded && link_.await_greetings() && meet_peers(ex_);
+      succeeded = succeeded && link_.await_headers() && meet_peers(ex_);
       m_.adopt_acquired();
       succeeded = succeeded && (by_mail ? sum_mail() : sum_in_rounds());
     }
@@ -42,22 +42,22 @@ class Combine : protocol::Combine<Machine, kElement> {
 
  private:
   [[nodiscard]] TF_DEVICE std::byte* mailed_row(std::byte* record) const {
-    return record + sizeof(Label) + round_up(4 * shape_.value_width, kRecordAlignment);
+    return record + sizeof(Label) + round_up(4 * agreed_.value_width, kRecordAlignment);
   }
 
   TF_DEVICE void pack_mail() {
     Local::share_returning_rows({0, 0}, [&](int row, int rank, int token, int column, Piece /*piece*/) {
-      if (link_.fabric.local(rank)) return;
+      if (link_.context.local(rank)) return;
       m_.sync_warp();
-      if (m_.lane() == 0) link_.spots[1].row = link_.claim_mail(rank);
+      if (m_.lane() == 0) link_.refs[1].row = link_.claim_mail(rank);
       m_.sync_warp();
-      std::byte* record = link_.spots[1].row;
+      std::byte* record = link_.refs[1].row;
       if (record == nullptr) return;
       if (m_.lane() == 0) {
         *at<Label>(record, 0) = {token, column, 0, 0};
         ex_.crossed_bytes += call_.row_bytes;
       }
-      copy_floats(m_, call_.values.row(row), call_.values.step, record + sizeof(Label), shape_.value_width);
+      copy_floats(m_, call_.values.row(row), call_.values.step, record + sizeof(Label), agreed_.value_width);
       link_.copy(call_.x.row(row), mailed_row(record), {0, call_.row_bytes});
     });
   }
@@ -66,12 +66,12 @@ class Combine : protocol::Combine<Machine, kElement> {
     const Round round = single_round(ex_, call_.header.tokens);
     link_.share_mail([&](int source, std::byte* mail, Piece piece) {
       const Label label = *at<Label>(mail, 0);
-      if (label.token < 0 || label.token >= round.tokens || label.first < 0 || label.first >= shape_.top_k)
+      if (label.token < 0 || label.token >= round.tokens || label.first < 0 || label.first >= agreed_.top_k)
         return link_.refuse(source);
       std::byte* record = round.record(call_.base, label.token);
       link_.copy(mailed_row(mail), Local::row_in(round, record, Local::kMailbox, source, label.first), piece);
       copy_floats(m_, mail + sizeof(Label), 4, Local::values_in(record, source, label.first),
-                  shape_.value_width);
+                  agreed_.value_width);
     });
     uint64_t* filed = &link_.progress().call.relayed;
     if (link_.last_at(&link_.progress().arrivals[kRelay][0])) link_.raise(filed, 0);
@@ -80,9 +80,9 @@ class Combine : protocol::Combine<Machine, kElement> {
   }
 
   [[nodiscard]] TF_DEVICE bool sum_in_rounds() {
-    const Pipeline<Machine> pipeline(link_);
-    Sums<Machine, kElement> sums(link_, pipeline, columns_);
-    return pipeline.run(sums);
+    const RoundLoop<Machine> loop(link_);
+    Sums<Machine, kElement> sums(link_, loop, token_);
+    return loop.run(sums);
   }
 
   const Link<Machine> link_;

@@ -11,25 +11,25 @@ template <class Machine, bool kCasts>
 class Dispatch : protocol::Dispatch<Machine, kCasts> {
   using Local = protocol::Dispatch<Machine, kCasts>;
   using Local::call_;
-  using Local::columns_;
   using Local::ex_;
   using Local::m_;
-  using Local::spots_;
+  using Local::refs_;
+  using Local::token_;
 
  public:
-  TF_DEVICE Dispatch(Exchange<Machine>& ex, const Fabric& fabric)
-      : Local(ex), link_(ex, fabric, columns_.operands) {}
+  TF_DEVICE Dispatch(Exchange<Machine>& ex, const NetContext& context)
+      : Local(ex), link_(ex, context, token_.operands) {}
 
   TF_DEVICE void run() {
     bool succeeded = true;
     if ((call_.half & kSend) != 0) {
       link_.prepare();
-      succeeded = Local::begin() && link_.greet([this] { pack_mail(); });
+      succeeded = Local::begin() && link_.send_header([this] { pack_mail(); });
     }
     if ((call_.half & kReceive) != 0) {
       if (!ex_.plans()) ex_.copy_tables(false);
       succeeded =
-          succeeded && link_.await_greetings() && (ex_.plans() ? TableBuilder(ex_).run() : meet_peers(ex_));
+          succeeded && link_.await_headers() && (ex_.plans() ? TableBuilder(ex_).run() : meet_peers(ex_));
       if (succeeded) {
         succeeded = transfer();
       } else {
@@ -43,10 +43,10 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
   struct Stages {
     static constexpr bool kCloses = false;
     Dispatch& dispatch;
-    const Pipeline<Machine>& pipeline;
+    const RoundLoop<Machine>& loop;
 
-    TF_DEVICE void open(const Round& round, int item) { dispatch.pack(pipeline, round, item); }
-    TF_DEVICE void serve(const Round& round, int source, const Guest& /*guest*/, std::byte* record) {
+    TF_DEVICE void open(const Round& round, int item) { dispatch.pack(loop, round, item); }
+    TF_DEVICE void serve(const Round& round, int source, const Inbound& /*inbound*/, std::byte* record) {
       dispatch.unpack(round, source, record);
     }
   };
@@ -55,12 +55,12 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
     Local::from_mailbox_ = true;
     Local::any_sources_ = (call_.header.flags & kWantsSources) != 0;
     m_.adopt_acquired();
-    if (ex_.shape.mailbox != 0) {
+    if (ex_.agreed.mailbox != 0) {
       read_mail();
     } else {
-      const Pipeline<Machine> pipeline(link_);
-      Stages stages{*this, pipeline};
-      if (!pipeline.run(stages)) return false;
+      const RoundLoop<Machine> loop(link_);
+      Stages stages{*this, loop};
+      if (!loop.run(stages)) return false;
     }
     fill_unused_rows(ex_);
     return true;
@@ -72,31 +72,31 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
     const auto bytes = static_cast<int>(mail_record_bytes(call_) - int64_t{sizeof(Label)});
     m_.release_scratch();
     m_.sync_block();
-    Crew(m_).share(round.tokens, {0, 0}, 0, [&](int token, Piece /*piece*/) {
+    WarpScheduler(m_).share(round.tokens, {0, 0}, 0, [&](int token, Piece /*piece*/) {
       std::byte* record = round.record(call_.base, token);
       int places = 0;
       m_.sync_warp();
       TF_ROLLED
-      for (int first = 0; first < columns_.count; first += Machine::kLanes) {
+      for (int first = 0; first < token_.count; first += Machine::kLanes) {
         const int column = first + m_.lane();
-        const Route route = at<Route>(record, 0)[lesser(column, columns_.count - 1)];
-        const bool leaves = route.expert >= 0 && route.lead == column && !link_.fabric.local(route.rank);
+        const Route route = at<Route>(record, 0)[lesser(column, token_.count - 1)];
+        const bool leaves = route.expert >= 0 && route.lead == column && !link_.context.local(route.rank);
         std::byte* mail = leaves ? link_.claim_mail(route.rank) : nullptr;
         const int place = m_.append(mail != nullptr, places);
         if (mail == nullptr) continue;
         *at<Label>(mail, 0) = {token, 0, 0, 0};
-        spots_[place].row = mail + sizeof(Label);
+        refs_[place].row = mail + sizeof(Label);
       }
       m_.sync_warp();
-      if (places != 0) m_.copy(record, spots_, places, {0, bytes});
+      if (places != 0) m_.copy(record, refs_, places, {0, bytes});
     });
   }
 
   TF_DEVICE void read_mail() {
     const Round round = single_round(ex_, 0);
-    const int first = link_.fabric.first;
+    const int first = link_.context.first;
     link_.share_lists(
-        link_.fabric.size, round.slice, 0,
+        link_.context.size, round.slice, 0,
         [&](int local) { return static_cast<uint32_t>(ex_.peers[first + local].tokens); },
         [&](int local) { return first + local; },
         [&](int /*local*/, int source, int token, Piece piece) {
@@ -105,55 +105,56 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
     link_.share_mail([&](int source, std::byte* record, Piece /*piece*/) { unpack(round, source, record); });
   }
 
-  TF_DEVICE void pack(const Pipeline<Machine>& pipeline, const Round& round, int item) {
+  TF_DEVICE void pack(const RoundLoop<Machine>& loop, const Round& round, int item) {
     const int token = round.first_token + item;
-    columns_.locate_own(token);
-    int32_t* parties = columns_.keys;
+    token_.locate_own(token);
+    int32_t* destinations = token_.keys;
     TF_ROLLED
-    for (int column = m_.lane(); column < columns_.used; column += Machine::kLanes) {
+    for (int column = m_.lane(); column < token_.used; column += Machine::kLanes) {
       // A token whose rows were dropped may still have an entry in `sources`.
-      const int rank = columns_.routes[column].rank;
+      const int rank = token_.routes[column].rank;
       const bool wanted =
-          columns_.row(column) >= 0 || (columns_.token_rows[column] >= 0 && ex_.has(rank, kWantsSources));
-      parties[column] = wanted ? pipeline.carriers.party_of(rank) : -1;
+          token_.row(column) >= 0 || (token_.token_rows[column] >= 0 && ex_.has(rank, kWantsSources));
+      destinations[column] = wanted ? loop.forwarders.destination_of(rank) : -1;
     }
-    const int places = columns_.select([&](int column) {
-      bool first = parties[column] >= 0;
-      for (int earlier = 0; earlier < column; ++earlier) first &= parties[earlier] != parties[column];
+    const int places = token_.select([&](int column) {
+      bool first = destinations[column] >= 0;
+      for (int earlier = 0; earlier < column; ++earlier)
+        first &= destinations[earlier] != destinations[column];
       return first;
     });
     if (places == 0) return;
     TF_ROLLED
     for (int place = m_.lane(); place < places; place += Machine::kLanes) {
-      const int party = parties[columns_.list[place]];
-      // Rows have their final places already, so the order within a lane does not matter.
+      const int destination = destinations[token_.list[place]];
+      // Rows have their final places already, so the order within a channel does not matter.
       std::byte* record =
-          pipeline.request(round, party, Machine::add(&pipeline.filled(round, party)->records, 1));
+          loop.request(round, destination, Machine::add(&loop.filled(round, destination)->records, 1));
       *at<Label>(record, 0) = {token, 0, 0, 0};
-      spots_[place] = Local::spot_in_record(round, record + sizeof(Label));
+      refs_[place] = Local::ref_in_record(round, record + sizeof(Label));
     }
     m_.sync_warp();
     Local::move_own(token, places, round.slice);
     TF_ROLLED
     for (int place = 0; place < places; ++place)
-      publish_token(columns_, token, spots_[place].scales - call_.record.extras, true);
+      publish_token(token_, token, refs_[place].scales - call_.record.extras, true);
   }
 
   [[nodiscard]] TF_DEVICE bool in_range(int source, std::byte* record) const {
     const int token = at<Label>(record, 0)->token;
     bool wrong = token < 0 || token >= ex_.peers[source].tokens;
     TF_ROLLED
-    for (int column = m_.lane(); column < columns_.count; column += Machine::kLanes) {
+    for (int column = m_.lane(); column < token_.count; column += Machine::kLanes) {
       const Route route = at<Route>(record, sizeof(Label))[column];
       if (route.expert < 0) continue;
-      wrong |= route.expert >= ex_.shape.experts || route.rank != call_.placement.rank_of(route.expert) ||
+      wrong |= route.expert >= ex_.agreed.experts || route.rank != call_.placement.rank_of(route.expert) ||
                route.lead > column || route.twin > column || (route.token_ordinal | route.expert_ordinal) < 0;
     }
     return !m_.any_in_warp(wrong);
   }
 
   TF_DEVICE void unpack(Round round, int source, std::byte* record) {
-    if (!link_.fabric.local(source) && !in_range(source, record)) return link_.refuse(source);
+    if (!link_.context.local(source) && !in_range(source, record)) return link_.refuse(source);
     round.first_token = at<Label>(record, 0)->token;
     round.slot = record + sizeof(Label) - ex_.base(source);
     Local::receive(round, source, 0, {round.slice.begin, round.slice.end, true});

@@ -1,7 +1,7 @@
 // Who receives a source's records on each node. All ranks derive this alike from the headers.
 //
 // In hybrid mode, the ranks outside a node are dealt in turn to those of its ranks that are not masked. With
-// equal nodes a rank's carriers therefore have its own local index, and share its rail of the network. In
+// equal nodes a rank's forwarders therefore have its own local index, and share its rail of the network. In
 // direct mode every rank carries for itself.
 #pragma once
 
@@ -9,34 +9,34 @@
 
 namespace tokenferry::protocol::net {
 
-/// The far end of a lane or of a party.
+/// The far end of a channel or of a destination.
 struct Hop {
   int rank;   // Or -1 if it is masked.
-  int index;  // Of the lane or party there.
+  int index;  // Of the channel or destination there.
 };
 
 template <class Machine>
-class Carriers {
+class Forwarders {
  public:
-  TF_DEVICE explicit Carriers(const Link<Machine>& link)
+  TF_DEVICE explicit Forwarders(const Link<Machine>& link)
       : hybrid((link.call.header.flags & kHybrid) != 0),
         link_(link),
-        fabric_(link.fabric),
+        context_(link.context),
         rank_(link.call.rank),
-        outsiders_(link.call.ranks - fabric_.size),
-        present_(count_present(fabric_.first, fabric_.first + fabric_.size)),
-        turn_(count_present(fabric_.first, rank_)) {}
+        outsiders_(link.call.ranks - context_.size),
+        present_(count_present(context_.first, context_.first + context_.size)),
+        turn_(count_present(context_.first, rank_)) {}
 
   const bool hybrid;
 
   [[nodiscard]] TF_DEVICE bool takes_part(int rank) const { return rank == rank_ || link_.ex.present(rank); }
 
-  /// The most parties or lanes, beside the own, that any rank has. Called by a whole warp.
+  /// The most destinations or channels, beside the own, that any rank has. Called by a whole warp.
   [[nodiscard]] TF_DEVICE int width() const {
-    if (!hybrid) return fabric_.outsiders;
-    int most = fabric_.nodes - 1;
+    if (!hybrid) return context_.outsiders;
+    int most = context_.nodes - 1;
     TF_ROLLED
-    for (int node = link_.m.lane(); node < fabric_.nodes; node += Machine::kLanes) {
+    for (int node = link_.m.lane(); node < context_.nodes; node += Machine::kLanes) {
       const int first = link_.first_rank(node);
       const int end = link_.first_rank(node + 1);
       const int present = count_present(first, end);
@@ -45,38 +45,38 @@ class Carriers {
     return link_.m.maximum(most);
   }
 
-  [[nodiscard]] TF_DEVICE int parties() const { return hybrid ? fabric_.nodes : 1 + outsiders_; }
-  [[nodiscard]] TF_DEVICE int lanes() const {
+  [[nodiscard]] TF_DEVICE int destinations() const { return hybrid ? context_.nodes : 1 + outsiders_; }
+  [[nodiscard]] TF_DEVICE int channels() const {
     return 1 + (hybrid ? ceil_div(outsiders_ - turn_, present_) : outsiders_);
   }
 
-  [[nodiscard]] TF_DEVICE int party_of(int rank) const {
-    if (fabric_.local(rank)) return 0;
-    if (!hybrid) return 1 + fabric_.ordinal_of(rank);
+  [[nodiscard]] TF_DEVICE int destination_of(int rank) const {
+    if (context_.local(rank)) return 0;
+    if (!hybrid) return 1 + context_.ordinal_of(rank);
     const int node = link_.node_of(rank);
-    return node < fabric_.node ? node + 1 : node;
+    return node < context_.node ? node + 1 : node;
   }
 
-  /// Who receives this rank's records for a party on another node.
-  [[nodiscard]] TF_DEVICE Hop carrier_for(int party) const {
-    if (!hybrid) return direct_hop(party);
-    const int node = party <= fabric_.node ? party - 1 : party;
+  /// Who receives this rank's records for a destination on another node.
+  [[nodiscard]] TF_DEVICE Hop forwarder_for(int destination) const {
+    if (!hybrid) return direct_hop(destination);
+    const int node = destination <= context_.node ? destination - 1 : destination;
     const int first = link_.first_rank(node);
     return deal(first, count_present(first, link_.first_rank(node + 1)), link_.ordinal_at(node));
   }
 
-  /// Whose records, from another node, this rank receives in a lane.
-  [[nodiscard]] TF_DEVICE Hop source_of(int lane) const {
-    if (!hybrid) return direct_hop(lane);
-    const int source = fabric_.outsider((lane - 1) * present_ + turn_);
-    return {takes_part(source) ? source : -1, source < fabric_.first ? fabric_.node : fabric_.node + 1};
+  /// Whose records, from another node, this rank receives in a channel.
+  [[nodiscard]] TF_DEVICE Hop source_of(int channel) const {
+    if (!hybrid) return direct_hop(channel);
+    const int source = context_.outsider((channel - 1) * present_ + turn_);
+    return {takes_part(source) ? source : -1, source < context_.first ? context_.node : context_.node + 1};
   }
 
   /// Where this rank finds the records of any source.
   [[nodiscard]] TF_DEVICE Hop holder_of(int source) const {
-    if (fabric_.local(source)) return {source, 0};
-    const int ordinal = fabric_.ordinal_of(source);
-    return hybrid ? deal(fabric_.first, present_, ordinal) : Hop{rank_, 1 + ordinal};
+    if (context_.local(source)) return {source, 0};
+    const int ordinal = context_.ordinal_of(source);
+    return hybrid ? deal(context_.first, present_, ordinal) : Hop{rank_, 1 + ordinal};
   }
 
  private:
@@ -88,7 +88,7 @@ class Carriers {
   }
 
   [[nodiscard]] TF_DEVICE Hop direct_hop(int index) const {
-    const int peer = fabric_.outsider(index - 1);
+    const int peer = context_.outsider(index - 1);
     return {takes_part(peer) ? peer : -1, 1 + link_.ordinal_at(link_.node_of(peer))};
   }
 
@@ -101,7 +101,7 @@ class Carriers {
   }
 
   const Link<Machine>& link_;
-  const Fabric& fabric_;
+  const NetContext& context_;
   int rank_;
   int outsiders_;
   int present_;  // On this node.

@@ -8,8 +8,8 @@
 namespace tokenferry::protocol::net {
 
 template <class Machine>
-TF_DEVICE void run_plan(Exchange<Machine>& ex, const Fabric& fabric) {
-  const Link link(ex, fabric);
+TF_DEVICE void run_plan(Exchange<Machine>& ex, const NetContext& context) {
+  const Link link(ex, context);
   const int planners = planner_blocks(ex);
   link.prepare();
   bool succeeded = true;
@@ -17,23 +17,23 @@ TF_DEVICE void run_plan(Exchange<Machine>& ex, const Fabric& fabric) {
     succeeded = RoutePlanner(ex, nullptr).run();
     if (succeeded) announce(ex, planners);
   }
-  succeeded = succeeded && link.greet([] {}) && link.await_greetings();
+  succeeded = succeeded && link.send_header([] {}) && link.await_headers();
   // Whichever block ends the call needs the headers.
   succeeded = succeeded && (ex.m.block() == ex.m.blocks() - 1 ? TableBuilder(ex).run() : meet_peers(ex));
   link.finish(succeeded);
 }
 
 template <class Machine>
-TF_DEVICE void run_barrier(Exchange<Machine>& ex, const Fabric& fabric) {
-  const Link link(ex, fabric);
+TF_DEVICE void run_barrier(Exchange<Machine>& ex, const NetContext& context) {
+  const Link link(ex, context);
   bool succeeded = true;
   if ((ex.call.half & kSend) != 0) {
     link.prepare();
     write_header(ex, verdict_on_plan(ex));
     announce(ex, 1);
-    succeeded = link.greet([] {});
+    succeeded = link.send_header([] {});
   }
-  if ((ex.call.half & kReceive) != 0) succeeded = succeeded && link.await_greetings() && meet_peers(ex);
+  if ((ex.call.half & kReceive) != 0) succeeded = succeeded && link.await_headers() && meet_peers(ex);
   link.finish(succeeded);
 }
 

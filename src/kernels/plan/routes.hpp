@@ -11,7 +11,7 @@ namespace tokenferry::protocol {
 /// The blocks that plan: enough to keep each warp to a few steps.
 template <class Machine>
 TF_DEVICE int planner_blocks(const Exchange<Machine>& ex) {
-  const int wanted = ex.call.header.tokens * ex.shape.top_k / kChoicesPerPlanner;
+  const int wanted = ex.call.header.tokens * ex.agreed.top_k / kChoicesPerPlanner;
   return greater(1, lesser(wanted, lesser(ex.m.blocks(), kMaxPlannerBlocks)));
 }
 
@@ -23,8 +23,8 @@ class RoutePlanner {
       : ex_(ex),
         m_(ex.m),
         records_(records),
-        top_k_(ex.shape.top_k),
-        counters_(round_up(ex.shape.experts + ex.call.ranks, 4)),
+        top_k_(ex.agreed.top_k),
+        counters_(round_up(ex.agreed.experts + ex.call.ranks, 4)),
         blocks_(planner_blocks(ex)) {
     const int tokens = ex.call.header.tokens;
     // One more row of counters holds the block's own offsets.
@@ -44,7 +44,7 @@ class RoutePlanner {
 
   /// Run by the first `planner_blocks` blocks. It writes the routes, and this rank's counts and header.
   TF_DEVICE bool run() {
-    if (ex_.shape.from_map != 0) compact_map();
+    if (ex_.agreed.from_map != 0) compact_map();
     number_choices();
     const bool suspect = m_.any_in_block(saw_bad_choice_) || blocks_ > 1;
     scan_warps();
@@ -67,7 +67,7 @@ class RoutePlanner {
   }
 
   [[nodiscard]] TF_DEVICE int64_t choice(int token, int column) const {
-    if (ex_.shape.from_map != 0) return ex_.routes_of(token)[column].expert;
+    if (ex_.agreed.from_map != 0) return ex_.routes_of(token)[column].expert;
     return ex_.call.choices.integer(token, column, ex_.call.choice_bytes);
   }
 
@@ -82,10 +82,10 @@ class RoutePlanner {
     for (int token = token_of(begin_); token * top_k_ < end_; ++token) {
       Route* routes = ex_.routes_of(token);
       int found = 0;
-      for (int first = 0; first < ex_.shape.experts; first += Machine::kLanes) {
+      for (int first = 0; first < ex_.agreed.experts; first += Machine::kLanes) {
         const int expert = first + m_.lane();
         const bool chosen =
-            expert < ex_.shape.experts && ex_.call.choices.template get<std::uint8_t>(token, expert) != 0;
+            expert < ex_.agreed.experts && ex_.call.choices.template get<std::uint8_t>(token, expert) != 0;
         const int column = m_.append(chosen, found);
         if (chosen && column < top_k_) routes[column].expert = expert;
       }
@@ -104,7 +104,7 @@ class RoutePlanner {
     for (int earlier = columns - 1; earlier >= 0; --earlier) {
       const int64_t other = choice(token, earlier);
       if (static_cast<uint64_t>(other) - first < held) route.lead = static_cast<std::uint8_t>(earlier);
-      if (other == route.expert && ex_.shape.expert_stride != 0)
+      if (other == route.expert && ex_.agreed.expert_stride != 0)
         route.twin = static_cast<std::uint8_t>(earlier);
     }
   }
@@ -123,7 +123,7 @@ class RoutePlanner {
     const int token = token_of(index);
     const int column = index - token * top_k_;
     const auto own = static_cast<std::uint8_t>(column);
-    const bool chosen = expert >= 0 && expert < ex_.shape.experts;
+    const bool chosen = expert >= 0 && expert < ex_.agreed.experts;
     if (!chosen && expert != -1) flag_bad_choice(index);
     const uint32_t choosers = m_.ballot(chosen);
     if (choosers == 0) return {-1, 0, own, own, 0, 0};
@@ -140,12 +140,12 @@ class RoutePlanner {
     Route route{chosen ? id : -1, static_cast<std::uint16_t>(rank), own, own, 0, 0};
     if (chosen) {
       route.lead = static_cast<std::uint8_t>(first_column + Machine::lowest_bit(same_rank >> first_lane));
-      if (ex_.shape.expert_stride != 0)
+      if (ex_.agreed.expert_stride != 0)
         route.twin = static_cast<std::uint8_t>(first_column + Machine::lowest_bit(same_expert >> first_lane));
       if (first_column != 0) look_back(route, token, first_column);
     }
     route.expert_ordinal = take_ordinal(id, same_expert, chosen && route.twin == column);
-    route.token_ordinal = take_ordinal(ex_.shape.experts + rank, same_rank, chosen && route.lead == column);
+    route.token_ordinal = take_ordinal(ex_.agreed.experts + rank, same_rank, chosen && route.lead == column);
     m_.sync_warp();
     return route;
   }
@@ -175,7 +175,7 @@ class RoutePlanner {
   }
 
   TF_DEVICE void post_count(int counter, int count) const {
-    if (counter >= ex_.shape.experts + ex_.call.ranks) return;
+    if (counter >= ex_.agreed.experts + ex_.call.ranks) return;
     const int64_t offset =
         reinterpret_cast<std::byte*>(ex_.counts(ex_.call.base, ex_.call.rank) + counter) - ex_.call.base;
     TF_BY_FOUR
@@ -221,7 +221,7 @@ class RoutePlanner {
     const uint64_t bad = Machine::load_relaxed(&ex_.control->bad_choice);
     if (bad == 0) return {kReady, new_plan_id(ex_), 0, 0};
     const auto index = static_cast<int>(kFirstBad - bad);
-    if (ex_.shape.from_map != 0) return {kTooManyChoices, 0, index / top_k_, top_k_};
+    if (ex_.agreed.from_map != 0) return {kTooManyChoices, 0, index / top_k_, top_k_};
     return {kBadExpert, 0, index / top_k_, choice(index / top_k_, index % top_k_)};
   }
 
@@ -232,7 +232,7 @@ class RoutePlanner {
       Route route = last_route_;
       if (!last_step) route = ex_.routes_of(0)[index];
       if (route.expert >= 0) {
-        const int rank = ex_.shape.experts + route.rank;
+        const int rank = ex_.agreed.experts + route.rank;
         route.expert_ordinal += row(m_.warp())[route.expert] + row(warps_)[route.expert];
         route.token_ordinal += row(m_.warp())[rank] + row(warps_)[rank];
         ex_.routes_of(0)[index] = route;

@@ -5,7 +5,7 @@
 
 namespace tokenferry::protocol {
 
-struct Census {
+struct RoutingCounts {
   Matrix choices;
   int choice_bytes;
   int tokens;

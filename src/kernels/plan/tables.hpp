@@ -16,7 +16,7 @@ class TableBuilder {
         m_(ex.m),
         call_(ex.call),
         totals_(at<int32_t>(ex.work, 0)),
-        befores_(totals_ + ex.shape.experts),
+        befores_(totals_ + ex.agreed.experts),
         leader_(m_.block() == m_.blocks() - 1) {}
 
   /// Run by every block. It completes the handshake too, so that headers and counts are loaded together.
@@ -28,7 +28,7 @@ class TableBuilder {
     for (int task = m_.warp(); task <= call_.ranks; task += m_.warps()) {
       if (task < call_.ranks) {
         // Rows of a by-token plan do not depend on its groups.
-        if (leader_ || ex_.shape.by_expert_plan != 0) place_groups(task);
+        if (leader_ || ex_.agreed.by_expert_plan != 0) place_groups(task);
       } else {
         describe_plan();
       }
@@ -49,7 +49,7 @@ class TableBuilder {
 
   TF_DEVICE void sum_over_sources() const {
     constexpr int kBatch = 8;  // Loads in flight.
-    const int experts = ex_.shape.experts;
+    const int experts = ex_.agreed.experts;
     const int first_local = call_.placement.first_expert(call_.rank);
     TF_ROLLED
     for (int counter = m_.thread(); counter < experts + call_.ranks; counter += m_.threads()) {
@@ -83,10 +83,10 @@ class TableBuilder {
 
   /// A warp lays out the groups of one rank.
   TF_DEVICE void place_groups(int rank) const {
-    const Shape& shape = ex_.shape;
+    const Fingerprint& agreed = ex_.agreed;
     const int first_expert = call_.placement.first_expert(rank);
     const int experts = call_.placement.experts_on(rank);
-    const int64_t limit = shape.by_expert_plan != 0 ? call_.header.target.row_limit : kNoRow;
+    const int64_t limit = agreed.by_expert_plan != 0 ? call_.header.target.row_limit : kNoRow;
     int64_t end = 0;
     int64_t packed_end = 0;
     bool dropped = false;
@@ -96,9 +96,9 @@ class TableBuilder {
       const bool real = local < experts;
       const int total = real ? totals_[first_expert + local] : 0;
       const int64_t size = !real ? 0
-                           : shape.expert_stride != 0
-                               ? shape.expert_stride
-                               : call_.by_alignment.divide(total + shape.alignment - 1) * shape.alignment;
+                           : agreed.expert_stride != 0
+                               ? agreed.expert_stride
+                               : call_.by_alignment.divide(total + agreed.alignment - 1) * agreed.alignment;
       const int64_t start = m_.running_sum(size, end);
       if (real) {
         ex_.table(call_.tables.expert_bases)[first_expert + local] =
@@ -117,7 +117,7 @@ class TableBuilder {
     if (m_.lane() != 0) return;
     ex_.table(call_.tables.expert_offsets)[experts] = as_row(lesser(end, limit));
     if (leader_) ex_.table(call_.tables.packed_offsets)[experts] = as_row(packed_end);
-    if (shape.by_expert_plan != 0) *ex_.table(call_.tables.overflow) = dropped ? 1 : 0;
+    if (agreed.by_expert_plan != 0) *ex_.table(call_.tables.overflow) = dropped ? 1 : 0;
     if (leader_ && call_.report_counts != 0) call_.host->rows = end;
   }
 
@@ -137,7 +137,7 @@ class TableBuilder {
     if (m_.lane() != 0 || !leader_) return;
     const int end = ex_.table(call_.tables.rank_offsets)[call_.ranks];
     *ex_.table(call_.tables.id) = new_plan_id(ex_);
-    if (ex_.shape.by_expert_plan == 0)
+    if (ex_.agreed.by_expert_plan == 0)
       *ex_.table(call_.tables.overflow) = end > call_.header.target.token_limit ? 1 : 0;
     if (call_.report_counts != 0) {
       call_.host->received_tokens = end;

@@ -7,7 +7,7 @@ namespace tokenferry::protocol {
 
 /// A token's choices and their final rows, in the warp's scratch.
 template <class Machine>
-struct Columns {
+struct TokenRoutes {
   const Exchange<Machine>& ex;
   int count;
   int used = 0;        // No later column of the located token has a row. Maps leave most columns empty.
@@ -18,12 +18,12 @@ struct Columns {
   int32_t* list;  // Some of the columns.
   int32_t* keys;
   uint32_t* cast_scales;
-  std::byte* operands;  // Room for `count + 2` Spots, or twice as many Terms.
+  std::byte* operands;  // Room for `count + 2` RowRefs, or twice as many Terms.
 
   /// Splits the block's scratch among its warps. What columns do not need becomes the machine's row buffer.
-  TF_DEVICE explicit Columns(const Exchange<Machine>& exchange) : ex(exchange), count(ex.shape.top_k) {
+  TF_DEVICE explicit TokenRoutes(const Exchange<Machine>& exchange) : ex(exchange), count(ex.agreed.top_k) {
     const int share = ex.m.per_warp(ex.work_bytes) / 128 * 128;
-    const int own = column_scratch_bytes(count);
+    const int own = token_scratch_bytes(count);
     std::byte* start = ex.work + ex.m.warp() * share;
     ex.m.set_buffer(start + own, share - own);
     operands = start;
@@ -37,12 +37,12 @@ struct Columns {
 
   /// The row of a column in the layout of this transfer.
   [[nodiscard]] TF_DEVICE int row(int column) const {
-    return ex.shape.by_expert != 0 ? expert_rows[column] : token_rows[column];
+    return ex.agreed.by_expert != 0 ? expert_rows[column] : token_rows[column];
   }
 
   /// The first column that has the same row.
   [[nodiscard]] TF_DEVICE int owner(int column) const {
-    return ex.shape.by_expert != 0 ? routes[column].twin : routes[column].lead;
+    return ex.agreed.by_expert != 0 ? routes[column].twin : routes[column].lead;
   }
 
   /// Loads the routes of the token that this warp expects first, while it would otherwise wait.
@@ -75,7 +75,7 @@ struct Columns {
   }
 
   /// Locates a token of `source` on this rank. Returns whether it has any choice here.
-  TF_DEVICE bool locate_guest(int source, const Route* published) {
+  TF_DEVICE bool locate_remote(int source, const Route* published) {
     const Call& call = ex.call;
     used = 0;
     ex.m.sync_warp();
@@ -123,26 +123,26 @@ struct Columns {
 
   /// Where a column's entry lies in a row of weights or values.
   [[nodiscard]] TF_DEVICE int weight_index(int column) const {
-    return ex.shape.from_map != 0 ? routes[column].expert : column;
+    return ex.agreed.from_map != 0 ? routes[column].expert : column;
   }
 
  private:
   TF_DEVICE void keep(int column, const Route& route, int64_t token_base, int64_t expert_base) {
-    const Shape& shape = ex.shape;
+    const Fingerprint& agreed = ex.agreed;
     const int64_t token_row = token_base + route.token_ordinal;
     const int64_t expert_row = expert_base + route.expert_ordinal;
     const bool chosen = token_base != kNoRow;
     const Target& target = ex.peers[chosen ? route.rank : 0].target;
     int64_t end = target.row_limit;
-    if (shape.expert_stride != 0) {
+    if (agreed.expert_stride != 0) {
       const int local = route.expert - ex.call.placement.first_expert(route.rank);
-      end = lesser(end, int64_t{local + 1} * shape.expert_stride);
+      end = lesser(end, int64_t{local + 1} * agreed.expert_stride);
     }
     routes[column] = route;
     if (chosen) used = column + 1;
     token_rows[column] = chosen && token_row < target.token_limit ? static_cast<int32_t>(token_row) : -1;
     expert_rows[column] =
-        chosen && shape.by_expert_plan != 0 && expert_row < end ? static_cast<int32_t>(expert_row) : -1;
+        chosen && agreed.by_expert_plan != 0 && expert_row < end ? static_cast<int32_t>(expert_row) : -1;
   }
 };
 
@@ -157,21 +157,21 @@ TF_DEVICE void copy_floats(Machine& m, const std::byte* from, int64_t step, std:
 
 /// A warp copies a token's weights, and if asked its routes, to its record.
 template <class Machine>
-TF_DEVICE void publish_token(const Columns<Machine>& columns, int token, std::byte* record,
+TF_DEVICE void publish_token(const TokenRoutes<Machine>& located, int token, std::byte* record,
                              bool with_routes) {
-  const Exchange<Machine>& ex = columns.ex;
+  const Exchange<Machine>& ex = located.ex;
   const Call& call = ex.call;
   TF_ROLLED
-  for (int column = ex.m.lane(); with_routes && column < columns.count; column += Machine::kLanes) {
-    at<Route>(record, 0)[column] = columns.own_route(token, column);
+  for (int column = ex.m.lane(); with_routes && column < located.count; column += Machine::kLanes) {
+    at<Route>(record, 0)[column] = located.own_route(token, column);
   }
-  if (ex.shape.weight_width != 0) {
+  if (ex.agreed.weight_width != 0) {
     copy_floats(ex.m, call.weights.row(token), call.weights.step, record + call.record.weights,
-                ex.shape.weight_width);
+                ex.agreed.weight_width);
   }
-  if (ex.shape.aux_width != 0) {
+  if (ex.agreed.aux_width != 0) {
     copy_floats(ex.m, call.aux_weights.row(token), call.aux_weights.step, record + call.record.aux_weights,
-                ex.shape.aux_width);
+                ex.agreed.aux_width);
   }
 }
 

@@ -9,7 +9,7 @@ template <class Machine>
 struct Exchange {
   Machine& m;
   const Call& call;
-  const Shape& shape;
+  const Fingerprint& agreed;
   Control* control;
   uint64_t epoch;
   /// A copy of every rank's header, valid after the handshake. Those of masked ranks are zero.
@@ -24,7 +24,7 @@ struct Exchange {
   int64_t crossed_bytes = 0;
 
   TF_DEVICE Exchange(Machine& machine, const Call& arguments)
-      : m(machine), call(arguments), shape(call.header.shape), control(control_of(call.base)) {
+      : m(machine), call(arguments), agreed(call.header.fingerprint), control(control_of(call.base)) {
     const Scratch scratch = Scratch::of(call.ranks, call.tables.routes);
     links = at<std::byte*>(m.scratch(), 0);
     peers = call.ranks > kScratchHeaders ? at<Header>(call.base, call.region.snapshot)
@@ -63,11 +63,11 @@ struct Exchange {
     return reinterpret_cast<int64_t*>(table(offset));
   }
   [[nodiscard]] TF_DEVICE Route* routes_of(int64_t token) const {
-    return reinterpret_cast<Route*>(call.plan + call.tables.routes) + token * shape.top_k;
+    return reinterpret_cast<Route*>(call.plan + call.tables.routes) + token * agreed.top_k;
   }
   [[nodiscard]] TF_DEVICE int local_experts() const { return call.placement.experts_on(call.rank); }
   [[nodiscard]] TF_DEVICE bool plans() const {
-    return shape.operation == kPlan || shape.operation == kPlanAndDispatch;
+    return agreed.operation == kPlan || agreed.operation == kPlanAndDispatch;
   }
 
   /// A rank that masks itself sits the call out.
@@ -79,7 +79,7 @@ struct Exchange {
   [[nodiscard]] TF_DEVICE bool linked(int rank) const { return rank == call.rank || !masked(rank); }
 
   // These need the handshake.
-  [[nodiscard]] TF_DEVICE bool present(int rank) const { return peers[rank].shape.operation != 0; }
+  [[nodiscard]] TF_DEVICE bool present(int rank) const { return peers[rank].fingerprint.operation != 0; }
   [[nodiscard]] TF_DEVICE std::byte* base(int rank) const { return call.base + peers[rank].base; }
   [[nodiscard]] TF_DEVICE bool has(int rank, HeaderFlag flag) const {
     return (peers[rank].flags & flag) != 0;
@@ -91,7 +91,7 @@ struct Exchange {
   /// The counts from rank `from`, in the region at `owner`.
   [[nodiscard]] TF_DEVICE int32_t* counts(std::byte* owner, int from) const {
     return at<int32_t>(owner, call.region.counts + slot_of(epoch) * call.region.counts_slot_bytes) +
-           from * (shape.experts + call.ranks);
+           from * (agreed.experts + call.ranks);
   }
   [[nodiscard]] TF_DEVICE Header* header(std::byte* owner, int from) const {
     return at<Header>(owner, call.region.headers) + slot_of(epoch) * call.ranks + from;

@@ -35,7 +35,7 @@ TF_DEVICE void write_header(const Exchange<Machine>& ex, const Verdict& verdict,
   for (int rank = ex.spare_thread(); rank < ex.call.ranks; rank += ex.m.threads()) {
     if (ex.links[rank] == nullptr) continue;
     Header header = ex.call.header;
-    header.shape.plan_id = verdict.plan_id;
+    header.fingerprint.plan_id = verdict.plan_id;
     header.flags &= ~withdrawn;
     header.status = verdict.status;
     header.bad_token = verdict.bad_token;
@@ -101,12 +101,12 @@ TF_DEVICE_COLD void diagnose(const Call& call, uint64_t epoch, const Header* pee
                     {epoch, kNotReady, 0, kHandshake, rank, peer.status, peer.bad_token, peer.bad_value});
     return;
   }
-  const auto* own = reinterpret_cast<const int32_t*>(&peers[call.rank].shape);
+  const auto* own = reinterpret_cast<const int32_t*>(&peers[call.rank].fingerprint);
   for (int rank = 0; rank < call.ranks; ++rank) {
-    if (peers[rank].shape.operation == 0) continue;
+    if (peers[rank].fingerprint.operation == 0) continue;
     if (peer_gave_up<Machine>(call, epoch, rank, kHandshake)) return;
-    const auto* words = reinterpret_cast<const int32_t*>(&peers[rank].shape);
-    for (int word = 0; word < kShapeWords; ++word) {
+    const auto* words = reinterpret_cast<const int32_t*>(&peers[rank].fingerprint);
+    for (int word = 0; word < kFingerprintWords; ++word) {
       if (words[word] == own[word]) continue;
       report<Machine>(call, {epoch, kDisagrees, 0, kHandshake, rank, word, own[word], words[word]});
       return;
@@ -136,7 +136,8 @@ TF_DEVICE bool meet_peers(const Exchange<Machine>& ex, First on_arrival = {}, Se
   };
   constexpr int kParts = sizeof(Header) / sizeof(Part);
   constexpr int kStatusPart = offsetof(Header, status) / sizeof(Part);
-  static_assert(offsetof(Header, status) == sizeof(Shape) && offsetof(Header, base) == sizeof(Shape) + 24);
+  static_assert(offsetof(Header, status) == sizeof(Fingerprint) &&
+                offsetof(Header, base) == sizeof(Fingerprint) + 24);
   bool wrong = false;
   TF_ROLLED
   for (int index = ex.spare_thread(); index < call.ranks * kParts; index += ex.m.threads()) {

@@ -1,6 +1,6 @@
 // Shares work among warps, and pipelines calls that need both the token's rank and the expert's.
 //
-// Each rank has a window for its own tokens. A round takes a run of them through three stages:
+// Each rank has a staging ring for its own tokens. A round takes a run of them through three stages:
 //   open   The token's rank publishes their records, and in dispatch pushes their rows.
 //   serve  The expert's rank reads the records: it pulls or fans out rows, or sums them into the records.
 //   close  The token's rank sums; the slot is then free.
@@ -14,11 +14,11 @@ namespace tokenferry::protocol {
 
 /// Some of a rank's warps, numbered so that neighbours lie in different blocks.
 template <class Machine>
-struct Crew {
+struct WarpScheduler {
   int member;
   int size;
 
-  TF_DEVICE explicit Crew(const Machine& m, int first_block = 0)
+  TF_DEVICE explicit WarpScheduler(const Machine& m, int first_block = 0)
       : member(m.warp() * (m.blocks() - first_block) + m.block() - first_block),
         size(m.warps() * (m.blocks() - first_block)) {}
 
@@ -117,7 +117,7 @@ TF_DEVICE bool run_rounds(const Exchange<Machine>& ex, const Cut* cut, int max_t
                  first_token,
                  lesser(cut->tokens, max_tokens - first_token),
                  {begin, lesser(begin + cut->slice_bytes, call.row_bytes)},
-                 call.region.window + index % kWindowSlots * call.region.window_slot_bytes,
+                 call.region.staging + index % kStagingSlots * call.region.staging_slot_bytes,
                  cut->record_bytes,
                  cut->cell_bytes};
   };
@@ -142,22 +142,23 @@ TF_DEVICE bool run_rounds(const Exchange<Machine>& ex, const Cut* cut, int max_t
   return true;
 }
 
-/// `Crew::share` for a stage of a round, where warps take their tasks as they become free: tokens differ in
-/// their number of rows, and SMs in their speed. Every warp calls it once, with the stage's `tickets`.
+/// `WarpScheduler::share` for a stage of a round, where warps take their tasks as they become free: tokens
+/// differ in their number of rows, and SMs in their speed. Every warp calls it once, with the stage's
+/// `tickets`.
 template <class Machine, class Work>
 TF_DEVICE void share_freely(const Exchange<Machine>& ex, Counter tickets, const Round& round, int items,
                             Work work, bool lead_apart = false) {
-  const Crew crew(ex.m);
+  const WarpScheduler scheduler(ex.m);
   // One ticket is drawn after each task, so the roll ends up where it began.
   const auto next = [&](int /*index*/, int tasks) {
-    if (tasks <= crew.size) return tasks;
-    return crew.size + ex.m.draw_ticket(&ex.control->counters[tickets + round.index % 4], tasks);
+    if (tasks <= scheduler.size) return tasks;
+    return scheduler.size + ex.m.draw_ticket(&ex.control->counters[tickets + round.index % 4], tasks);
   };
-  crew.share(items, round.slice, round.index, work, lead_apart, next);
+  scheduler.share(items, round.slice, round.index, work, lead_apart, next);
 }
 
 /// Which tokens a rank serves.
-struct Guests {
+struct RemoteTokens {
   bool with_own;
   int least_choices;  // A token with fewer on this rank needs no work.
 };
@@ -166,7 +167,7 @@ struct Guests {
 TF_DEVICE int choices_here(const Call& call, std::byte* record) {
   int choices = 0;
   TF_BY_FOUR
-  for (int column = 0; column < call.header.shape.top_k; ++column) {
+  for (int column = 0; column < call.header.fingerprint.top_k; ++column) {
     const Route route = at<Route>(record, 0)[column];
     choices += route.expert >= 0 && route.rank == call.rank ? 1 : 0;
   }
@@ -176,17 +177,17 @@ TF_DEVICE int choices_here(const Call& call, std::byte* record) {
 /// Calls `work(source, item, piece)` for this warp's share of all ranks' tokens in a round. Most need no
 /// work, so where there are many, a task is a run of them, which the lanes sift together.
 template <class Machine, class Work>
-TF_DEVICE void share_guests(const Exchange<Machine>& ex, const Round& round, Guests guests, Work work,
-                            bool lead_apart = false) {
+TF_DEVICE void share_remote_tokens(const Exchange<Machine>& ex, const Round& round, RemoteTokens wanted,
+                                   Work work, bool lead_apart = false) {
   constexpr int kTasksPerWarp = 3;
   const Call& call = ex.call;
-  const int sources = call.ranks - (guests.with_own ? 0 : 1);
+  const int sources = call.ranks - (wanted.with_own ? 0 : 1);
   const int tokens = sources * round.tokens;
-  const int tasks = kTasksPerWarp * Crew(ex.m).size;
+  const int tasks = kTasksPerWarp * WarpScheduler(ex.m).size;
   const bool sifts = tokens >= 2 * tasks;
   const int run = sifts ? lesser(tokens / tasks, Machine::kLanes) : 1;
   const auto find = [&](int index, int& source, int& item) {
-    item = (guests.with_own ? call.by_ranks : call.by_other_ranks).divide(index);
+    item = (wanted.with_own ? call.by_ranks : call.by_other_ranks).divide(index);
     // Each rank starts with another source, which spreads the load over the links.
     source = call.rank + 1 + index - item * sources;
     if (source >= call.ranks) source -= call.ranks;
@@ -198,7 +199,7 @@ TF_DEVICE void share_guests(const Exchange<Machine>& ex, const Round& round, Gue
     uint32_t left = 1;
     if (sifts) {
       left = ex.m.ballot(ex.m.lane() < run && find(task * run + ex.m.lane(), source, item) &&
-                         choices_here(call, round.record(ex.base(source), item)) >= guests.least_choices);
+                         choices_here(call, round.record(ex.base(source), item)) >= wanted.least_choices);
     }
     TF_ROLLED
     for (; left != 0; left &= left - 1) {

@@ -34,14 +34,14 @@ TF_SHARED uint64_t* gave_up_flag(const Call& call, std::byte* owner, uint64_t ep
   return at<uint64_t>(owner, call.region.gave_up) + slot_of(epoch) * call.ranks + from;
 }
 
-TF_SHARED uint64_t gave_up_stamp(uint64_t epoch, uint32_t trouble, uint32_t culprit) {
-  return stamp(epoch, trouble << 16U | culprit);
+TF_SHARED uint64_t gave_up_stamp(uint64_t epoch, uint32_t code, uint32_t culprit) {
+  return stamp(epoch, code << 16U | culprit);
 }
 
 template <class Machine>
-TF_DEVICE void tell_gave_up(const Call& call, uint64_t epoch, int rank, uint32_t trouble, uint32_t culprit) {
+TF_DEVICE void tell_gave_up(const Call& call, uint64_t epoch, int rank, uint32_t code, uint32_t culprit) {
   std::byte* peer = base_of(call, rank);
-  Machine::store_flag(gave_up_flag(call, peer, epoch, call.rank), gave_up_stamp(epoch, trouble, culprit));
+  Machine::store_flag(gave_up_flag(call, peer, epoch, call.rank), gave_up_stamp(epoch, code, culprit));
   Machine::ring(control_of(peer));
 }
 
@@ -59,15 +59,15 @@ TF_DEVICE_COLD void report(const Call& call, Failure failure) {
   if (Machine::exchange(&control_of(call.base)->failed, 1) != 0) return;
   // The host has already told the user about a call that it rejected.
   if (call.header.status == kRejected) return;
-  failure.operation = call.header.shape.operation;
+  failure.operation = call.header.fingerprint.operation;
   tell_host<Machine>(call.host->collectives, failure);
-  if (failure.trouble > kAbandoned) return;
-  const bool relayed = failure.trouble == kAbandoned;
-  const auto trouble = static_cast<uint32_t>(relayed ? failure.topic : failure.trouble);
+  if (failure.code > kAbandoned) return;
+  const bool relayed = failure.code == kAbandoned;
+  const auto code = static_cast<uint32_t>(relayed ? failure.topic : failure.code);
   const auto culprit = static_cast<uint32_t>(relayed ? failure.first : failure.peer);
   for (int rank = 0; rank < call.ranks; ++rank) {
     if (rank == call.rank || at<int32_t>(call.base, call.region.mask)[rank] != 0) continue;
-    tell_gave_up<Machine>(call, failure.epoch, rank, trouble, culprit);
+    tell_gave_up<Machine>(call, failure.epoch, rank, code, culprit);
   }
 }
 
@@ -93,9 +93,8 @@ TF_DEVICE bool peer_gave_up(const Call& call, uint64_t epoch, int peer, Phase ph
     flag = Machine::load_acquire(&call.host->gave_up[slot_of(epoch)][peer]);
     if (!reached(flag, stamp(epoch))) return false;
   }
-  const auto trouble = static_cast<int32_t>(flag >> 16U & 0xFFU);
-  report<Machine>(call,
-                  {epoch, kAbandoned, 0, phase, peer, trouble, static_cast<int64_t>(flag & 0xFFFFU), 0});
+  const auto code = static_cast<int32_t>(flag >> 16U & 0xFFU);
+  report<Machine>(call, {epoch, kAbandoned, 0, phase, peer, code, static_cast<int64_t>(flag & 0xFFFFU), 0});
   return true;
 }
 
@@ -110,7 +109,7 @@ struct Wait {
   uint64_t since;  // When the deadline started, or 0 for now.
 };
 
-/// Reading host memory is slow on a GPU, so a wait looks for trouble only this often.
+/// Reading host memory is slow on a GPU, so a wait looks for failure only this often.
 inline constexpr uint64_t kPatienceNs = 1'000'000;
 
 /// Calls queued behind a timeout that the host has not yet seen do not each wait in full.
@@ -118,7 +117,7 @@ template <class Machine>
 TF_DEVICE uint64_t current_timeout(const HostLink& host, const Report& unseen) {
   const uint64_t timeout = Machine::load_acquire(&host.timeout_ns);
   const bool hurried = Machine::load_acquire(&unseen.has_failure) != 0 &&
-                       Machine::load_relaxed(&unseen.failure.trouble) == kTimedOut;
+                       Machine::load_relaxed(&unseen.failure.code) == kTimedOut;
   return hurried ? lesser(timeout, 10 * kPatienceNs) : timeout;
 }
 
@@ -130,7 +129,7 @@ TF_DEVICE int lost_neighbour(const Call& call, const Wait& wait) {
   const uint64_t epoch = wait.wanted >> kStepBits;
   const uint64_t* arrived = at<uint64_t>(call.base, call.region.arrived) + slot_of(epoch) * call.ranks;
   // A rank may rightly have left after it sent its mail, or after it heard from another node before we did.
-  const bool may_leave = call.header.shape.mailbox != 0 || base_of(call, wait.peer) == call.base;
+  const bool may_leave = call.header.fingerprint.mailbox != 0 || base_of(call, wait.peer) == call.base;
   TF_ROLLED
   for (int rank = 0; rank < call.ranks; ++rank) {
     if (base_of(call, rank) == call.base || at<int32_t>(call.base, call.region.mask)[rank] != 0) continue;
@@ -162,24 +161,23 @@ TF_DEVICE_COLD Waited wait_long(const Call& call, Wait wait) {
         timeout = lesser(timeout, Machine::load_acquire(&call.host->counts_timeout_ns));
       // A wait for this rank's own blocks outlasts theirs for a peer, which names the real cause.
       const uint64_t limit = wait.peer == call.rank ? 2 * timeout + 100 * kPatienceNs : timeout;
-      Trouble trouble = now - since > limit ? kTimedOut : kNoTrouble;
+      FailureCode code = now - since > limit ? kTimedOut : kNoFailure;
       if (now - surveyed >= kSurveyNs) {
         surveyed = now;
         const int lost = lost_neighbour<Machine>(call, wait);
         if (lost >= 0 && sighted) wait.peer = lost;
         sighted = lost >= 0;
       }
-      if (Machine::load_acquire(&call.host->lost[wait.peer]) != 0) trouble = kLost;
-      if (Machine::interrupted(call.host)) trouble = kInterrupted;
+      if (Machine::load_acquire(&call.host->lost[wait.peer]) != 0) code = kLost;
+      if (Machine::interrupted(call.host)) code = kInterrupted;
       if (call.header.status == kRejected && Machine::load_acquire(&call.host->closing) != 0)
-        trouble = kInterrupted;
-      if (trouble != kNoTrouble) {
+        code = kInterrupted;
+      if (code != kNoFailure) {
         // A peer may have signalled, or said why it will not, just before it left.
         if (reached(Machine::load_acquire(wait.flag), wait.wanted)) return Waited::kReached;
-        if (wait.tolerant && trouble != kInterrupted) return Waited::kSilent;
+        if (wait.tolerant && code != kInterrupted) return Waited::kSilent;
         if (!peer_gave_up<Machine>(call, epoch, wait.peer, wait.phase)) {
-          report<Machine>(call,
-                          {epoch, trouble, 0, wait.phase, wait.peer, 0, static_cast<int64_t>(timeout), 0});
+          report<Machine>(call, {epoch, code, 0, wait.phase, wait.peer, 0, static_cast<int64_t>(timeout), 0});
         }
         return Waited::kFailed;
       }

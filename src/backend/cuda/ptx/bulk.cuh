@@ -1,5 +1,5 @@
 // Bulk asynchronous copies (TMA) between global and shared memory, from sm_90 on.
-// Addresses and sizes are multiples of 16 bytes. Shared addresses are offsets in the shared window.
+// Addresses and sizes are multiples of 16 bytes. Shared addresses are offsets in the shared staging ring.
 #pragma once
 
 #include <cstdint>
