@@ -26,35 +26,8 @@ include(cmake/Cuda.cmake)
 include(cmake/Ucx.cmake)
 find_package(Threads REQUIRED)
 
-add_library(tokenferry STATIC
-  src/runtime/arena.cpp
-  src/runtime/bootstrap.cpp
-  src/base/checks.cpp
-  src/ops/combine.cpp
-  src/ops/dispatch.cpp
-  src/runtime/engine.cpp
-  src/runtime/failures.cpp
-  src/extras/all_gather.cpp
-  src/runtime/group.cpp
-  src/extras/host_table.cpp
-  src/runtime/meeting.cpp
-  src/base/nodes.cpp
-  src/ops/operands.cpp
-  src/runtime/peers.cpp
-  src/extras/pipeline.cpp
-  src/ops/plan.cpp
-  src/runtime/settings.cpp
-  src/base/socket.cpp
-  src/extras/engram.cpp
-  src/base/tensor.cpp
-  src/backend/cpu/backend.cpp
-  src/backend/cpu/machine.cpp
-  src/backend/cpu/net_calls.cpp
-  src/backend/cpu/rows.cpp
-  src/extras/multihot.cpp
-  src/net/network.cpp
-  src/net/proxy.cpp
-  src/net/row_service.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/base/*.cpp src/wire/*.cpp src/backend/cpu/*.cpp src/runtime/*.cpp src/ops/*.cpp src/extras/*.cpp)
+add_library(tokenferry STATIC ${sources} src/net/network.cpp src/net/proxy.cpp src/net/row_service.cpp)
 add_library(tokenferry::tokenferry ALIAS tokenferry)
 target_compile_features(tokenferry PUBLIC cxx_std_20)
 target_include_directories(tokenferry
@@ -70,17 +43,9 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 endif()
 
 if(TOKENFERRY_WITH_CUDA)
-  target_sources(tokenferry PRIVATE
-    src/backend/cuda/extras.cu
-    src/backend/cuda/backend.cpp
-    src/backend/cuda/combine.cu
-    src/backend/cuda/dispatch.cu
-    src/backend/cuda/driver.cpp
-    src/backend/cuda/memory.cpp
-    src/backend/cuda/net_combine.cu
-    src/backend/cuda/net_dispatch.cu
-    src/backend/cuda/plan.cu
-    src/extras/multihot.cu)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS src/backend/cuda/*.cpp src/backend/cuda/*.cu src/extras/*.cu)
+  list(FILTER cuda_sources EXCLUDE REGEX "absent[.]cpp$")
+  target_sources(tokenferry PRIVATE ${cuda_sources})
   target_compile_definitions(tokenferry PRIVATE TOKENFERRY_WITH_CUDA)
   target_compile_options(tokenferry PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo;--expt-relaxed-constexpr>")
   target_link_libraries(tokenferry PRIVATE CUDA::cudart_static)

@@ -13,6 +13,7 @@
 #include "backend/cpu/machine.hpp"
 #include "kernels/plan/plan.hpp"
 #include "net/network.hpp"
+#include "runtime/settings.hpp"
 #include "wire/channels.hpp"
 
 namespace {
@@ -80,7 +81,7 @@ class Simulation {
     const Settings settings;
     const Region region = Region::of(ranks_, settings.mailbox_bytes, settings.staging_bytes);
     const auto layout = tokenferry::net::NetLayout::of(
-        Nodes::of(std::vector<MachineId>(ranks_), kRanksPerNode), 0, region, settings, false);
+        Nodes::of(std::vector<MachineId>(ranks_), kRanksPerNode), 0, region, settings.round_bytes, false);
     const int64_t payload = kCallSlots * region.mailbox_slot_bytes +
                             kStagingSlots * region.staging_slot_bytes + region.bounce_bytes;
     Call combine = call_;

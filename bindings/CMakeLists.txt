@@ -3,8 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  calls.cpp extras.cpp group.cpp module.cpp multihot.cpp plan.cpp tensors.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_native PRIVATE tokenferry)
 # The module's copy of the CUDA runtime must stay apart from PyTorch's.

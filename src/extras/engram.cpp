@@ -70,19 +70,19 @@ class Writer {
     // No rank fetches between the two meetings. If the second fails, none has a table.
     const std::shared_ptr<EngramStore> old = std::exchange(member_.engram, nullptr);
     member_.backend->copy(own_->on_host(), rows.data, bytes, stream_);
-    tables_->dtype = rows.dtype;
-    tables_->result_budget = result_budget;
-    FetchCall& call = tables_->call;
+    store_->dtype = rows.dtype;
+    store_->result_budget = result_budget;
+    FetchCall& call = store_->call;
     call.rank = engine_.rank;
     call.ranks = engine_.ranks;
     call.entries = rows.shape[0];
     call.row_bytes = static_cast<int>(rows.shape[1] * rows.dtype.bytes());
     for (int rank = 0; rank < engine_.ranks; ++rank)
-      tables_->mapped.push_back(map(rank, notes[rank], old ? old->mapped[rank] : nullptr));
+      store_->mapped.push_back(map(rank, notes[rank], old ? old->mapped[rank] : nullptr));
     upload_addresses();
     if (member_.network) serve(notes);
     turn_.meet(protocol::kTableWrite, {}, drop_store);
-    member_.engram = tables_;
+    member_.engram = store_;
   }
 
  private:
@@ -106,16 +106,16 @@ class Writer {
   void upload_addresses() {
     constexpr std::size_t kStateWords = sizeof(protocol::QueueState) / sizeof(std::byte*);
     image_.assign(kStateWords, nullptr);
-    for (const auto& table : tables_->mapped) image_.push_back(table ? table->for_calls() : nullptr);
+    for (const auto& table : store_->mapped) image_.push_back(table ? table->for_calls() : nullptr);
     const auto bytes = std::ssize(std::as_bytes(std::span(image_)));
-    tables_->block = member_.arena->allocate(bytes);
-    member_.backend->copy(tables_->block.get(), static_cast<const void*>(image_.data()), bytes, stream_);
-    tables_->call.p2p.state = static_cast<protocol::QueueState*>(tables_->block.get());
-    tables_->call.tables = static_cast<const std::byte**>(tables_->block.get()) + kStateWords;
+    store_->block = member_.arena->allocate(bytes);
+    member_.backend->copy(store_->block.get(), static_cast<const void*>(image_.data()), bytes, stream_);
+    store_->call.p2p.state = static_cast<protocol::QueueState*>(store_->block.get());
+    store_->call.tables = static_cast<const std::byte**>(store_->block.get()) + kStateWords;
   }
 
   void serve(const Notes& notes) {
-    FetchCall& call = tables_->call;
+    FetchCall& call = store_->call;
     net::RowService::Setup setup{};
     setup.rank = engine_.rank;
     for (int rank = 0; rank < engine_.ranks; ++rank) {
@@ -124,19 +124,19 @@ class Writer {
     }
     setup.entries = call.entries;
     setup.row_bytes = call.row_bytes;
-    setup.most_items = tables_->result_budget / call.row_bytes;
+    setup.most_items = store_->result_budget / call.row_bytes;
     setup.table = {own_, own_->on_host()};
     const std::int64_t asked = engine_.ranks * std::int64_t{sizeof(protocol::net::Flag)};
     const auto inbox = round_up<std::int64_t>(asked + setup.most_items * 8, 128);
-    setup.host_memory = member_.backend->allocate_host(inbox + tables_->result_budget);
+    setup.host_memory = member_.backend->allocate_host(inbox + store_->result_budget);
     auto* memory = static_cast<std::byte*>(setup.host_memory.get());
     std::memset(memory, 0, asked);
     setup.flags = call.flags = protocol::at<protocol::net::Flag>(memory, 0);
     setup.asked = call.asked = protocol::at<std::int64_t>(memory, asked);
     setup.inbox = call.inbox = memory + inbox;
     call.service = setup.keys[engine_.rank];
-    tables_->attachment.emplace(member_.network, call.service,
-                                std::make_shared<net::RowService>(std::move(setup)));
+    store_->attachment.emplace(member_.network, call.service,
+                               std::make_shared<net::RowService>(std::move(setup)));
   }
 
   Engine::Turn& turn_;
@@ -144,7 +144,7 @@ class Writer {
   Membership& member_;
   Stream stream_;
   std::shared_ptr<HostTable> own_;
-  std::shared_ptr<EngramStore> engram_ = std::make_shared<EngramStore>();
+  std::shared_ptr<EngramStore> store_ = std::make_shared<EngramStore>();
   std::vector<const std::byte*> image_;
 };
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/checks.hpp"
-#include "runtime/settings.hpp"
+#include "base/environment.hpp"
 
 namespace tokenferry::net {
 namespace {

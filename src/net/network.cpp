@@ -8,6 +8,7 @@
 
 #include "backend/cpu/machine.hpp"
 #include "base/checks.hpp"
+#include "base/environment.hpp"
 
 namespace tokenferry::net {
 namespace {
@@ -45,7 +46,7 @@ std::vector<std::byte> region_image(const NetContext& context, const Nodes& node
 }  // namespace
 
 NetLayout NetLayout::of(const Nodes& nodes, int rank, const protocol::Region& region,
-                        const Settings& settings, bool on_cpu) {
+                        std::int64_t round_bytes, bool on_cpu) {
   const std::vector<int> sizes = nodes.sizes();
   const std::int64_t ranks = std::ssize(nodes.node_of);
   NetLayout layout;
@@ -63,7 +64,7 @@ NetLayout NetLayout::of(const Nodes& nodes, int rank, const protocol::Region& re
       round_up<std::int64_t>(std::int64_t{sizeof(protocol::Header)} + 4 * (kMaxExperts + ranks), 128);
   layout.control_bytes = ring_bytes(context) + flag_bytes(ranks) + kCallSlots * ranks * context.header_bytes;
 
-  context.round_bytes = std::min(settings.round_bytes, kMostRoundBytes);
+  context.round_bytes = std::min(round_bytes, kMostRoundBytes);
   context.mail = kStagingSlots * region.staging_slot_bytes;
   context.mail_channel_bytes = region.mailbox_slot_bytes / context.outsiders / 16 * 16;
   layout.box_bytes = context.mail_channel(kCallSlots, false, 0);
@@ -86,17 +87,18 @@ NetLayout NetLayout::of(const Nodes& nodes, int rank, const protocol::Region& re
   return layout;
 }
 
-Network::Network(const GroupOptions& options, const Membership& member, const NetLayout& layout)
+Network::Network(const GroupOptions& options, Backend& backend, const Mapping& mapping,
+                 protocol::HostLink& host, const Nodes& nodes, const NetLayout& layout)
     : rank_(options.rank),
       on_cpu_(options.device == kCpu),
-      backend_(*member.backend),
-      mapping_(*member.mapping),
-      host_(*member.link),
+      backend_(backend),
+      mapping_(mapping),
+      host_(host),
       context_(layout.context),
       wake_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!wake_) throw_errno("create an event descriptor");
   backend_.with_device([&] { transport_ = open_ucx(options.size, options.ucx_library); });
-  std::byte* base = member.mapping->base();
+  std::byte* base = mapping.base();
   const bool on_device = keeps_boxes_on_device();
   setup_.boxes.on_device = on_device;
   if (!on_cpu_) boxes_ = allocate(layout.box_bytes).owner;
@@ -109,7 +111,7 @@ Network::Network(const GroupOptions& options, const Membership& member, const Ne
   context_.headers = control + headers;
   context_.boxes = on_cpu_ ? base + context_.boxes_in_region : static_cast<std::byte*>(boxes_.get());
   context_.wake = wake_.get();
-  backend_.span_nodes(context_, base + context_.progress, region_image(context_, member.nodes));
+  backend_.span_nodes(context_, base + context_.progress, region_image(context_, nodes));
 
   setup_ = {rank_,
             {},

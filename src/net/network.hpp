@@ -9,8 +9,10 @@
 #include <thread>
 #include <vector>
 
+#include "backend/backend.hpp"
+#include "base/nodes.hpp"
 #include "net/proxy.hpp"
-#include "runtime/bootstrap.hpp"
+#include "tokenferry/group.hpp"
 
 namespace tokenferry::net {
 
@@ -21,7 +23,7 @@ struct NetLayout {
   std::int64_t control_bytes = 0;  // Host memory for the ring, the flags and the headers.
   std::int64_t box_bytes = 0;
 
-  static NetLayout of(const Nodes& nodes, int rank, const protocol::Region& region, const Settings& settings,
+  static NetLayout of(const Nodes& nodes, int rank, const protocol::Region& region, std::int64_t round_bytes,
                       bool on_cpu);
 };
 
@@ -42,8 +44,8 @@ class Attachment {
 
 class Network {
  public:
-  /// `member` has its backend, its host link and its region.
-  Network(const GroupOptions& options, const Membership& member, const NetLayout& layout);
+  Network(const GroupOptions& options, Backend& backend, const Mapping& mapping, protocol::HostLink& host,
+          const Nodes& nodes, const NetLayout& layout);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
   /// Tells the peers that this rank has gone, and waits briefly until they have what it sent. While it serves

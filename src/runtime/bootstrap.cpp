@@ -196,8 +196,8 @@ class Joiner {
         protocol::Region::of(options_.size, own.settings.mailbox_bytes, own.settings.staging_bytes);
     std::optional<net::NetLayout> net_context;
     if (member_.nodes.count() > 1)
-      net_context =
-          net::NetLayout::of(member_.nodes, rank_, member_.region, own.settings, own.device == kCpu);
+      net_context = net::NetLayout::of(member_.nodes, rank_, member_.region, own.settings.round_bytes,
+                                       own.device == kCpu);
     member_.fixed_bytes =
         round_up(net_context ? net_context->region_bytes : member_.region.bytes, kSegmentUnit);
     if (member_.fixed_bytes > own.info.memory_bytes) {
@@ -212,7 +212,8 @@ class Joiner {
     listing_.emplace(own.name, Listing::Entry{member_.mapping, member_.link});
     if (shared) listener_ = Socket::listen(own.name, options_.size);
     if (!net_context) return {};
-    member_.network = std::make_shared<net::Network>(options_, member_, *net_context);
+    member_.network = std::make_shared<net::Network>(options_, *member_.backend, *member_.mapping,
+                                                     *member_.link, member_.nodes, *net_context);
     return member_.network->address();
   }
 

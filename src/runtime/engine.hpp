@@ -15,7 +15,7 @@
 namespace tokenferry {
 
 /// What a rank tells the others' hosts in a meeting.
-using Note = std::array<std::int64_t, 8>;
+using Note = std::array<std::int64_t, protocol::kNoteWords>;
 /// One per rank; a masked rank has none.
 using Notes = std::vector<std::optional<Note>>;
 

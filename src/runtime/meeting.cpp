@@ -8,8 +8,6 @@ namespace {
 
 using std::chrono::steady_clock;
 
-static_assert(sizeof(Note) <= sizeof(protocol::Target));
-
 bool past(steady_clock::time_point start, double seconds) {
   return std::chrono::duration<double>(steady_clock::now() - start).count() > seconds;
 }
@@ -27,7 +25,7 @@ Notes read_notes(Backend& backend, std::byte* base, const protocol::Region& regi
   Notes notes(ranks);
   for (int peer = 0; peer < ranks; ++peer) {
     if (peer != rank && (mask[peer] != 0 || mask[rank] != 0)) continue;
-    backend.copy(notes[peer].emplace().data(), &headers[peer].target, sizeof(Note), stream);
+    backend.copy(notes[peer].emplace().data(), headers[peer].note, sizeof(Note), stream);
   }
   await_copies();
   return notes;
@@ -57,7 +55,7 @@ Notes Engine::Turn::meet(protocol::Operation operation, const Note& note,
   }
 
   protocol::Call call = new_call(operation);
-  std::memcpy(&call.header.target, note.data(), sizeof(note));
+  std::memcpy(call.header.note, note.data(), sizeof(note));
   owed_ = false;
   engine.submit(call, 1, stream_, false);
   bool in_doubt = true;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <cstdlib>
 
 #include "base/checks.hpp"
+#include "base/environment.hpp"
 
 namespace tokenferry {
 namespace {
@@ -42,11 +42,6 @@ std::int64_t read_ranks_per_node(const Checker& check, const GroupOptions& optio
 }
 
 }  // namespace
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library sets none.
-  return value == nullptr ? "" : value;
-}
 
 void check_timeout(double seconds) {
   Checker("Group", kCpu)

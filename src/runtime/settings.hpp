@@ -33,7 +33,4 @@ struct Settings {
 
 void check_timeout(double seconds);
 
-/// The value of an environment variable; empty if it is not set.
-std::string environment(const char* name);
-
 }  // namespace tokenferry

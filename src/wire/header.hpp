@@ -79,8 +79,10 @@ struct Target {
   int32_t id_bytes;
   int32_t source_stride;
   int32_t mask_weights;
-  int32_t layout_rows;
+  int32_t layout_rows;  // Of the layout that this transfer uses.
 };
+
+inline constexpr int kNoteWords = 8;
 
 struct alignas(16) Header {
   Fingerprint fingerprint;
@@ -91,7 +93,10 @@ struct alignas(16) Header {
   std::uint16_t flags;
   std::uint16_t blocks;
   int64_t base;  // Filled in by the reader: where it has mapped this rank.
-  Target target;
+  union {
+    Target target;
+    int64_t note[kNoteWords];  // In a meeting: what this rank tells the others' hosts.
+  };
 };
 
 inline constexpr int kFingerprintWords = sizeof(Fingerprint) / 4;

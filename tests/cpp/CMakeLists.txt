@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
-add_executable(tokenferry_tests
-  arena_test.cpp extras_test.cpp failures_test.cpp formats_test.cpp proxy_test.cpp ranks.cpp transfer_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(tokenferry_tests ${sources})
 target_include_directories(tokenferry_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tokenferry_tests PRIVATE tokenferry GTest::gtest_main)
 if(TOKENFERRY_WITH_CUDA)

@@ -1,12 +1,12 @@
 #include "backend/backend.hpp"
 
-#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <optional>
 
+#include "backend/cpu/memory.hpp"
 #include "backend/cpu/net_calls.hpp"
 #include "base/checks.hpp"
 #include "kernels/combine/combine.hpp"
@@ -17,59 +17,6 @@
 namespace tokenferry {
 namespace cpu {
 namespace {
-
-using protocol::round_up;
-
-std::shared_ptr<void> allocate(std::int64_t bytes) {
-  constexpr std::int64_t kLine = 64;
-  void* block = std::aligned_alloc(kLine, round_up(bytes + 1, kLine));
-  if (block == nullptr) throw Error(ErrorCode::kOutOfMemory, text("could not allocate ", bytes, " bytes"));
-  return {block, std::free};
-}
-
-class SharedMemory final : public Mapping {
- public:
-  explicit SharedMemory(std::int64_t bytes)
-      : bytes_(bytes),
-        base_(::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
-    if (base_ == MAP_FAILED)
-      throw_errno(text("reserve ", bytes, " bytes of addresses (lower arena_bytes)").c_str());
-  }
-  ~SharedMemory() override { ::munmap(base_, bytes_); }
-
-  [[nodiscard]] std::byte* base() const override { return static_cast<std::byte*>(base_); }
-
-  Descriptor create(std::int64_t offset, std::int64_t bytes, bool /*shared*/) override {
-    Descriptor segment(::memfd_create("tokenferry", MFD_CLOEXEC));
-    if (!segment || ::ftruncate(segment.get(), bytes) != 0) throw_errno("create shared memory");
-    import(offset, bytes, segment);
-    return segment;
-  }
-
-  void import(std::int64_t offset, std::int64_t bytes, const Descriptor& segment) override {
-    if (::mmap(base() + offset, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment.get(), 0) ==
-        MAP_FAILED) {
-      throw_errno("map shared memory");
-    }
-  }
-
-  void discard(std::int64_t offset, std::int64_t bytes) override {
-    if (::getpid() != process_) return;  // A forked child shares these pages with its parent.
-    const std::int64_t page = ::sysconf(_SC_PAGESIZE);
-    const std::int64_t begin = round_up(offset, page);
-    const std::int64_t end = (offset + bytes) / page * page;
-    if (begin < end) ::madvise(base() + begin, end - begin, MADV_REMOVE);
-  }
-
-  [[nodiscard]] std::shared_ptr<void> allocate_private(std::int64_t bytes) const override {
-    return allocate(bytes);
-  }
-
- private:
-  std::int64_t bytes_;
-  void* base_;
-  int process_ = ::getpid();
-};
 
 class CpuBackend final : public Backend {
  public:
@@ -86,9 +33,7 @@ class CpuBackend final : public Backend {
     if (neighbours.cores_to_spare) patience_.spin_ns = kSpinNs;
   }
 
-  std::shared_ptr<Mapping> reserve(std::int64_t bytes) override {
-    return std::make_shared<SharedMemory>(bytes);
-  }
+  std::shared_ptr<Mapping> reserve(std::int64_t bytes) override { return reserve_shared_memory(bytes); }
   std::shared_ptr<protocol::HostLink> make_host_link() override {
     return std::make_shared<protocol::HostLink>();
   }
