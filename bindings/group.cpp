@@ -1,4 +1,4 @@
-// A group's life, memory and state. Its collective calls are in calls.cpp.
+// A group's life and state. Its collective calls are in calls.cpp.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -49,17 +49,6 @@ void construct(BoundGroup* self, const nb::args& arguments) {
   new (self) BoundGroup(options);
 }
 
-nb::object allocate(BoundGroup& self, std::int64_t bytes) {
-  Tensor block = Tensor::dense(nullptr, kUInt8, {bytes}, self.group.device());
-  {
-    const nb::gil_scoped_release release;
-    block.owner = self.group.engine().arena()->try_allocate(bytes);
-  }
-  if (!block.owner) throw Error(ErrorCode::kOutOfMemory, text("the arena has no room for ", bytes, " bytes"));
-  block.data = block.owner.get();
-  return export_bytes(block);
-}
-
 void count_routing(BoundGroup& self, nb::handle ids, nb::handle per_rank, nb::handle per_expert,
                    nb::handle in_rank, std::uintptr_t stream) {
   const char* operation = "count_routing";
@@ -99,8 +88,6 @@ nb::class_<BoundGroup> bind_group(nb::module_& module) {
   nb::class_<BoundGroup> group(module, "Group");
   group.def("__init__", construct)
       .def_prop_ro("calls", [](const BoundGroup& self) { return self.group.engine().calls.load(); })
-      .def_prop_ro("quarantines",
-                   [](const BoundGroup& self) { return self.group.engine().quarantines.load(); })
       .def_prop_ro("sms", [](const BoundGroup& self) { return self.group.engine().default_sms; })
       .def_prop_ro("max_sms", [](const BoundGroup& self) { return self.group.engine().max_sms; })
       .def_prop_ro("fixed_bytes", [](const BoundGroup& self) { return self.group.engine().fixed_bytes; })
@@ -108,10 +95,6 @@ nb::class_<BoundGroup> bind_group(nb::module_& module) {
       .def_prop_ro("network_bytes",
                    [](const BoundGroup& self) { return self.group.engine().network_bytes(); })
       .def_prop_ro("transports", [](const BoundGroup& self) { return self.group.engine().transports(); })
-      .def_prop_ro("arena_bytes_reserved",
-                   [](const BoundGroup& self) {
-                     return self.group.engine().arena()->end() - self.group.engine().fixed_bytes;
-                   })
       .def_prop_rw(
           "timeout", [](const BoundGroup& self) { return self.group.engine().timeout(); },
           [](BoundGroup& self, nb::handle seconds) {
@@ -137,15 +120,6 @@ nb::class_<BoundGroup> bind_group(nb::module_& module) {
              return self.group.local_experts(Reader("local_experts").integer("num_experts", experts));
            })
       .def("count_routing", count_routing)
-      .def("allocate", allocate)
-      .def("in_arena",
-           [](const BoundGroup& self, nb::handle tensor) {
-             return self.group.in_arena(view("in_arena", "tensor", tensor));
-           })
-      .def("select_arena",
-           [](BoundGroup& self) {
-             return reinterpret_cast<std::uintptr_t>(pool::select(self.group.engine().arena().get()));
-           })
       .def("mask",
            [](BoundGroup& self) {
              Engine& engine = self.group.engine();

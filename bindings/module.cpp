@@ -1,12 +1,10 @@
 #include "module.hpp"
 
-#include <nanobind/stl/pair.h>
-
 #include <array>
 
 #include "arguments.hpp"
+#include "backend/backend.hpp"
 #include "base/nodes.hpp"
-#include "runtime/arena.hpp"
 
 namespace nb = nanobind;
 
@@ -48,13 +46,6 @@ void bind_module(nb::module_& module) {
   module.attr("limits") = limits();
   module.def("set_framework", set_framework);
   module.def("machine_id", [] { return nb::bytes(machine_id().data(), sizeof(MachineId)); });
-  module.def("pool_functions", [] {
-    return std::pair(reinterpret_cast<std::uintptr_t>(&pool::allocate),
-                     reinterpret_cast<std::uintptr_t>(&pool::release));
-  });
-  module.def("restore_arena", [](std::uintptr_t previous) {
-    pool::select(reinterpret_cast<Arena*>(previous));  // NOLINT(performance-no-int-to-ptr)
-  });
   module.def("mailbox_bytes_for", [](nb::handle max_tokens, nb::handle top_k, nb::handle row_bytes,
                                      nb::handle remote_ranks, nb::handle rows_per_rank) {
     const Reader read("mailbox_bytes_for");
@@ -66,6 +57,7 @@ void bind_module(nb::module_& module) {
   bind_plan(module);
   nb::class_<BoundGroup> group = bind_group(module);
   bind_calls(group);
+  bind_memory(module, group);
   bind_extras(group);
   bind_multihot(module);
 }

@@ -24,6 +24,7 @@ struct BoundGroup {
 void bind_plan(nanobind::module_& module);
 nanobind::class_<BoundGroup> bind_group(nanobind::module_& module);
 void bind_calls(nanobind::class_<BoundGroup>& group);
+void bind_memory(nanobind::module_& module, nanobind::class_<BoundGroup>& group);
 void bind_extras(nanobind::class_<BoundGroup>& group);
 void bind_multihot(nanobind::module_& module);
 

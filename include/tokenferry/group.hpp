@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "tokenferry/error.hpp"
+#include "tokenferry/memory.hpp"
 #include "tokenferry/plan.hpp"
 #include "tokenferry/tensor.hpp"
 #include "tokenferry/transfer.hpp"
@@ -92,6 +93,14 @@ class Group {
   /// once the tensor is dropped, so keep it until work on other streams has finished with it.
   Tensor empty(DType dtype, std::initializer_list<std::int64_t> shape);
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
+  [[nodiscard]] MemoryUse memory() const;
+  /// Gives the arena's idle memory back to the device and returns its bytes. Waits for the device.
+  std::int64_t trim();
+  /// Gives up the device memory of the group until `wake`. Both are collective and wait for the device.
+  /// Tensors in the arena keep their addresses and contents, and captured graphs stay valid, but neither may
+  /// be used in between.
+  void sleep(Stream stream = nullptr);
+  void wake(Stream stream = nullptr);
 
   /// Throws the failure of an earlier call, if one has been recorded. Never waits.
   void check();

@@ -3,6 +3,7 @@
 from . import nn
 from ._errors import Error, InvalidArgument, Mismatch, OutOfMemory, PeerError, PeerLost, Timeout
 from ._group import Group
+from ._memory import MemoryUse
 from ._multihot import indices_to_multihot
 from ._plan import Plan, Routing
 from ._ranks import ThreadRank
@@ -19,6 +20,7 @@ __all__ = [
     "Event",
     "Group",
     "InvalidArgument",
+    "MemoryUse",
     "Mismatch",
     "OutOfMemory",
     "PeerError",

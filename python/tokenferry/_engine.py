@@ -14,7 +14,7 @@ import torch
 from . import _native
 from ._environment import is_set
 from ._errors import Error, InvalidArgument
-from ._memory import CpuArena, CudaArena, OrdinaryMemory, Spec, release_unused_pools
+from ._memory import Memory, Spec
 from ._plan import Layout, Plan, Routing
 from ._ranks import all_gather_object, resolve_device, resolve_ranks
 from ._results import Combined, Dispatched
@@ -102,12 +102,8 @@ class Engine:
             _packaged_ucx(),
         )
         self.node_sizes: list[int] = self.native.node_sizes
-        self._arena: CpuArena | CudaArena | None = (
-            CudaArena(self.native, self.device) if self.on_gpu else CpuArena(self.native)
-        )
-        self._ordinary = OrdinaryMemory(self.device)
+        self.memory = Memory(self.native, self.device)
         self.native = traced(self.native, self.rank, self.device)
-        self._quarantines = 0
         self._in_flight: dict[int, object] = {}
 
     def collective(self) -> Collective:
@@ -116,13 +112,11 @@ class Engine:
 
     def recover(self, calls_before: int) -> None:
         """Put the group in order after an exception."""
-        if self._arena is None:
+        if self.memory.closed:
             return
         if self.native.calls == calls_before:
             self.native.reject(self._current_stream())
-        if self.native.quarantines != self._quarantines:
-            self._quarantines = self.native.quarantines
-            self._arena.retire()
+        self.memory.after_failure()
 
     def plan(
         self,
@@ -354,8 +348,8 @@ class Engine:
     def output(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return a tensor for such a call to fill."""
         # On the CPU the arena keeps its pages, which large ordinary tensors would fault in every time.
-        source = self._ordinary if self.on_gpu else self._open_arena()
-        tensor = source.tensors([(tuple(shape), tuple(strides), dtype)])[0]
+        make = self.memory.ordinary if self.on_gpu else self.memory.shared
+        tensor = make([(tuple(shape), tuple(strides), dtype)])[0]
         if self.poison:
             _poison(tensor)
         return tensor
@@ -376,11 +370,11 @@ class Engine:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return a tensor in the arena, or an ordinary one if the arena is full."""
         strides = torch.empty(shape, dtype=dtype, device="meta").stride()
-        return self._open_arena().tensors([(tuple(shape), strides, dtype)])[0]
+        return self.memory.empty((tuple(shape), strides, dtype))
 
     def pool(self) -> AbstractContextManager[None]:
         """Return a context in which this thread's new CUDA tensors lie in the arena."""
-        return self._open_arena().pool()
+        return self.memory.pool()
 
     def in_arena(self, tensor: Tensor) -> bool:
         """Whether peers can reach `tensor` in place."""
@@ -404,14 +398,8 @@ class Engine:
     def close(self) -> None:
         """Wait for this rank's own calls and release its resources. Tensors stay valid."""
         self.native.close()
-        self._arena = None
         self._in_flight.clear()
-        release_unused_pools()
-
-    def _open_arena(self) -> CpuArena | CudaArena:
-        if self._arena is None:
-            raise InvalidArgument("the group is closed")
-        return self._arena
+        self.memory.close()
 
     def _current_stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._index) if self.on_gpu else 0
@@ -421,9 +409,9 @@ class Engine:
     ) -> list[int]:
         """Put the outputs that the engine asks for in `made`. Peers write to the first `shared`."""
         if shared and use_arena:
-            tensors = self._open_arena().tensors(specs[:shared]) + self._ordinary.tensors(specs[shared:])
+            tensors = self.memory.shared(specs[:shared]) + self.memory.ordinary(specs[shared:])
         else:
-            tensors = self._ordinary.tensors(specs)
+            tensors = self.memory.ordinary(specs)
         made.update(zip(names, tensors, strict=True))
         if self.poison:
             for tensor in tensors:

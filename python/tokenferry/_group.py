@@ -13,6 +13,7 @@ from ._compile import autograd
 from ._compile.member import Member
 from ._compile.ops import needs_gradient
 from ._engine import Cast, Combined, Dispatched, Engine, Order
+from ._memory import MemoryUse
 from ._plan import Plan, Routing
 from ._streams import Event
 
@@ -305,6 +306,26 @@ class Group:
     def in_arena(self, tensor: Tensor) -> bool:
         """Return whether peers can reach `tensor` in place."""
         return self._engine.in_arena(tensor)
+
+    def memory(self) -> MemoryUse:
+        """Return the bytes of device memory that this rank holds: live, idle and fixed."""
+        return self._engine.memory.use()
+
+    def trim(self) -> int:
+        """Give the arena's idle memory back to the device and return its bytes. Waits for the device."""
+        return self._engine.memory.trim()
+
+    def sleep(self) -> None:
+        """Give up the group's device memory until `wake`. Both are collective and wait for the device.
+
+        Tensors in the arena keep their addresses and contents, and captured graphs stay valid, but neither
+        may be used in between.
+        """
+        self._engine.memory.sleep()
+
+    def wake(self) -> None:
+        """Take back the memory that `sleep` gave up."""
+        self._engine.memory.wake()
 
     def mask(self, rank: int) -> None:
         """Go on without `rank`: later calls neither send to it nor wait for it, so its experts drop out.

@@ -7,12 +7,12 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from . import _native
-from ._errors import OutOfMemory
+from ._errors import InvalidArgument, OutOfMemory
 
 # Shape, strides and dtype of a tensor to make.
 Spec = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -42,7 +42,7 @@ class OrdinaryMemory:
 class CpuArena:
     """Each tensor owns a block of shared memory and gives it back when it is dropped."""
 
-    def __init__(self, native: _native.Group) -> None:
+    def __init__(self, native: Any) -> None:
         self._native = native
         self._ordinary = OrdinaryMemory(torch.device("cpu"))
 
@@ -70,7 +70,7 @@ class CpuArena:
 
 @functools.cache
 def _arena_allocator() -> Any:
-    return torch._C._cuda_customAllocator(*_native.pool_functions())
+    return torch._C._cuda_customAllocator(*_native.memory.pool_functions())
 
 
 class _Pools:
@@ -98,7 +98,7 @@ class _Pools:
 class CudaArena:
     """Tensors come from PyTorch's caching allocator, so `record_stream` and resizing work on them."""
 
-    def __init__(self, native: _native.Group, device: torch.device) -> None:
+    def __init__(self, native: Any, device: torch.device) -> None:
         self._native = native
         self._index = device.index
         self._ordinary = OrdinaryMemory(device)
@@ -141,7 +141,7 @@ class CudaArena:
         if entered is None:
             return
         pool_id, previous_arena = entered
-        _native.restore_arena(previous_arena)
+        _native.memory.restore_arena(previous_arena)
         self._local.inside = False
         torch._C._cuda_endAllocateToPool(self._index, pool_id)
         torch._C._cuda_releasePool(self._index, pool_id)
@@ -158,7 +158,60 @@ class CudaArena:
         self._pools = []
 
 
-def release_unused_pools() -> None:
-    """Give back the cached memory of closed groups."""
-    if _Pools.retired:
-        _Pools.destroy_retired()
+class MemoryUse(NamedTuple):
+    """Bytes of device memory that a rank holds."""
+
+    live: int
+    idle: int
+    fixed: int
+
+
+class Memory:
+    """A rank's memory, as the engine sees it."""
+
+    def __init__(self, native: Any, device: torch.device) -> None:
+        self._native = native
+        self._arena: CpuArena | CudaArena | None = (
+            CudaArena(native, device) if device.type == "cuda" else CpuArena(native)
+        )
+        self._quarantines = 0
+        self.closed = False
+        self.ordinary = OrdinaryMemory(device).tensors
+
+    def shared(self, specs: Sequence[Spec]) -> list[torch.Tensor]:
+        """Return the outputs of a call that peers write to, for use on the current stream."""
+        return self._open().tensors(specs)
+
+    def empty(self, spec: Spec) -> torch.Tensor:
+        return self._open().tensors([spec])[0]
+
+    def pool(self) -> contextlib.AbstractContextManager[None]:
+        return self._open().pool()
+
+    def after_failure(self) -> None:
+        if self._arena is not None and self._native.quarantines != self._quarantines:
+            self._quarantines = self._native.quarantines
+            self._arena.retire()
+
+    def use(self) -> MemoryUse:
+        raise NotImplementedError
+
+    def trim(self) -> int:
+        raise NotImplementedError
+
+    def sleep(self) -> None:
+        raise NotImplementedError
+
+    def wake(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self.closed = True
+        self._arena = None
+        if _Pools.retired:
+            _Pools.destroy_retired()
+
+    def _open(self) -> CpuArena | CudaArena:
+        if self._arena is None:
+            raise InvalidArgument("the group is closed")
+        return self._arena
