@@ -21,7 +21,7 @@ from tokenferry._tools.bench.timing import EagerTimer, GraphTimer, Step
 Tensor = torch.Tensor
 Conversion = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
-CALLS_PER_GRAPH = 200
+CALLS_PER_BATCH = 400
 
 
 def by_scatter(indices: Tensor, probs: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -51,7 +51,7 @@ CONVERSIONS: dict[str, Conversion] = {
 def time_step(ranks: Ranks, step: Step, mode: str, expected: tuple[Tensor, ...]) -> float:
     step()
     if mode == "graph":
-        timer: EagerTimer = GraphTimer(ranks, step, lambda: None, CALLS_PER_GRAPH)
+        timer: EagerTimer = GraphTimer(ranks, step, lambda: None, CALLS_PER_BATCH)
     else:
         timer = EagerTimer(ranks, step, lambda: None)
     torch.testing.assert_close(timer.run(), expected, rtol=0, atol=0)

@@ -26,7 +26,7 @@ from tokenferry._tools.bench.paths import EnginePath
 from tokenferry._tools.bench.ranks import Ranks, prepare_cuda, run_on_ranks
 from tokenferry._tools.bench.reference import Reference, poison
 from tokenferry._tools.bench.run import device_name
-from tokenferry._tools.bench.timing import EagerTimer, GraphTimer, calls_per_graph
+from tokenferry._tools.bench.timing import EagerTimer, GraphTimer, calls_per_batch
 from tokenferry._tools.bench.workload import LAYOUTS, Case
 from tokenferry.cli import _count
 
@@ -87,7 +87,7 @@ def time_case(path: EnginePath, case: Case, gemms: Gemms | None) -> tuple[float,
     """Return a dispatch's time alone and beside the GEMMs, and theirs. Only one rank has `gemms`."""
     ranks = path.ranks
     step = ranks.phase(lambda: path.dispatcher(case))
-    calls = calls_per_graph(path.workload.tokens)
+    calls = calls_per_batch(path.workload.tokens)
     timer = (
         GraphTimer(ranks, step, path.check, calls) if ranks.on_gpu else EagerTimer(ranks, step, path.check)
     )

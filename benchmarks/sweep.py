@@ -11,6 +11,7 @@ Keys:
     staging_bytes arena_bytes mailbox_bytes: the engine's arguments.
     rows: names joined by "+". A row is timed if it has all the words of one name, as in
         by_token/fp8+ordinary. Words: by_token by_expert dispatch combine fp8 bf16 arena ordinary hooked.
+        Steps are timed only for a name with the word step, which cold and two_microbatches can narrow.
     Any other key goes into the engine's `tuning`. Numbers may end in K, M or G (powers of 1024).
 
 A line gives each row's microseconds and its share of the copy ceiling.
@@ -70,6 +71,10 @@ def parse(key: str, text: str) -> Any:
     return int(digits) * unit
 
 
+def matches(case: Case, name: set[str]) -> bool:
+    return name <= set(str(case).split()) and (case.op == "step") == ("step" in name)
+
+
 def make_point(given: dict[str, str], device_type: str, ranks: int, jobs: dict[str, Job]) -> Point:
     """`jobs` keeps the routing of each shape, which points share."""
     values = {key: parse(key, text) for key, text in given.items()}
@@ -85,7 +90,7 @@ def make_point(given: dict[str, str], device_type: str, ranks: int, jobs: dict[s
     job = jobs[repr(shape)]
 
     names = [set(name.split("/")) - {""} for name in values.pop("rows", "").split("+")]
-    cases = [case for case in APIS[job.api][0].cases if any(name <= set(str(case).split()) for name in names)]
+    cases = [case for case in job.rows() if any(matches(case, name) for name in names)]
     if not cases:
         raise InvalidArgument(f"rows is {given['rows']!r}, which matches no row")
     sms, eager = values.pop("sms", job.settings.sms), bool(values.pop("eager", 0))
@@ -96,14 +101,14 @@ def make_point(given: dict[str, str], device_type: str, ranks: int, jobs: dict[s
     return Point(label, job.api, job.workloads[0], Settings(sms, eager, {**options, "tuning": values}), cases)
 
 
-def describe(point: Point, case: Case, measured: Measurement, ceiling: float) -> str:
-    name = "/".join(word for word in str(case).split() if word != case.op)
+def describe(case: Case, measured: Measurement, ceiling: float) -> str:
+    name = "/".join(word for word in str(case).split() if word not in ("dispatch", "combine"))
     if measured.us is None:
         return f"{name} FAILED"
     text = f"{name} {measured.us:.1f}"
-    if measured.crossed_bytes is not None:
-        moved = point.workload.moved_bytes(case, measured.crossed_bytes, casts=False)
-        text += f" ({ceiling_share(moved, measured.us, ceiling, 1):.0%})"
+    if measured.moved_bytes is not None:
+        share = ceiling_share(measured.moved_bytes, measured.us, ceiling, 1)
+        text += f" ({share:.0%}{', from L2' if share > 1 else ''})"
     return f"{text} staged" if fell_back({**asdict(case), "in_arena": measured.in_arena}) else text
 
 
@@ -113,7 +118,7 @@ def time_point(ranks: Ranks, point: Point, ceiling: float) -> tuple[str, list[st
     session = Session(ranks, APIS[point.api][0], reference, point.settings)
     measured = {case: session.measure(case) for case in point.cases}
     session.close()
-    figures = "  ".join(describe(point, case, each, ceiling) for case, each in measured.items())
+    figures = "  ".join(describe(case, each, ceiling) for case, each in measured.items())
     return figures, [f"{case}: {each.error}" for case, each in measured.items() if each.error]
 
 

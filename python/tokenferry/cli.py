@@ -20,6 +20,7 @@ from ._tools.bench.plot import check_plot_file, save_plot
 from ._tools.bench.ranks import Ranks, prepare_cuda, run_on_ranks, run_under_torchrun, torchrun_ranks
 from ._tools.bench.run import Report, run_benchmark
 from ._tools.bench.text import format_report
+from ._tools.bench.workload import LAYOUTS, OPS
 from ._tools.doctor import run_doctor
 
 __all__ = ["main"]
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if options.command == "doctor":
         return _doctor(options)
-    prepare_cuda(options.api, options.eager or options.api == EXTRAS)
+    prepare_cuda(options.api, options.eager or options.api == EXTRAS, options.op)
     try:
         job = _job(options)
     except InvalidArgument as error:
@@ -109,6 +110,15 @@ def _parser() -> argparse.ArgumentParser:
         default="engine",
         help=f"time one of DeepEP's APIs; '{EXTRAS}' is the pipeline, all-gather and Engram",
     )
+    add(
+        "--op",
+        choices=OPS,
+        nargs="+",
+        action="extend",
+        help="check and time only these rows, without PyTorch's, the expert MLPs or the host time; "
+        "a step is a dispatch, a small kernel and a combine",
+    )
+    add("--layout", choices=LAYOUTS, help="default: all that the API has")
     add("--eager", action="store_true", help="time eager calls instead of CUDA graphs")
     add("--json", action="store_true", help="print the report as one JSON object")
     add("--plot", metavar="FILE", help="draw the traffic between ranks and the expert load (PNG, SVG or PDF)")
@@ -133,7 +143,7 @@ def _job(options: argparse.Namespace) -> Job | ExtrasJob:
     tokens = [count for counts in options.tokens or () for count in counts]
     if options.api == EXTRAS:
         return make_extras_job(device_type, ranks, tokens, options)
-    passed_on = ("api", "hidden", "experts", "top_k", "sms", "routing", "layer", "eager")
+    passed_on = ("api", "hidden", "experts", "top_k", "sms", "routing", "layer", "eager", "op", "layout")
     return make_job(device_type, ranks, tokens=tokens, **{name: getattr(options, name) for name in passed_on})
 
 

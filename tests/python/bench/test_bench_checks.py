@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tokenferry._engine import Engine
-from tokenferry._tools.bench import timing
+from tokenferry._tools.bench import steps, timing
 from tokenferry._tools.bench.job import Job, make_job
 from tokenferry._tools.bench.paths import Settings
 from tokenferry._tools.bench.ranks import run_on_ranks
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.cpu
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     monkeypatch.setattr(timing, "_MOST_CALLS", 1)
+    monkeypatch.setattr(steps, "_WEIGHTS_SHAPE", (4, 4))
     monkeypatch.setattr(timing, "_QUEUED_CALLS", 1)
     monkeypatch.setattr("tokenferry._tools.bench.run.copy_ceiling_gbps", lambda ranks: 10.0)
 
@@ -36,6 +37,10 @@ def failed_rows(report):
     }
 
 
+def steps_in(*layouts):
+    return {(layout, "step", source) for layout in layouts for source in ("arena", "ordinary")}
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_shape_and_routing_verifies(seed):
     random = np.random.default_rng(seed)
@@ -52,7 +57,7 @@ def test_any_shape_and_routing_verifies(seed):
     assert all(row["us"] > 0 and row["baseline_us"] > 0 for row in report["results"])
 
 
-@pytest.mark.parametrize(("api", "rows"), [("elastic", 8), ("v1", 5), ("low-latency", 8)])
+@pytest.mark.parametrize(("api", "rows"), [("elastic", 16), ("v1", 11), ("low-latency", 16)])
 def test_deep_ep_apis_are_timed_beside_the_engine(api, rows):
     report = bench(small_job(api=api))
     assert report["errors"] == []
@@ -60,7 +65,7 @@ def test_deep_ep_apis_are_timed_beside_the_engine(api, rows):
     for row in report["results"]:
         assert row["engine_ratio"] == pytest.approx(row["us"] / row["engine_us"])
         assert row["crossed_bytes"] >= row["min_crossed_bytes"] > 0
-    assert sum(row["mode"] == "hooked" for row in report["results"]) == (4 if api == "low-latency" else 0)
+    assert sum(row["mode"] == "hooked" for row in report["results"]) == (6 if api == "low-latency" else 0)
     assert "vs engine" in format_report(report)
 
 
@@ -85,8 +90,40 @@ def test_a_wrong_dispatch_on_one_rank_is_caught(monkeypatch, field, layouts, dty
     monkeypatch.setattr(Engine, "dispatch", swap_two_rows)
     report = bench(small_job())
     assert not report["verified"]
-    assert failed_rows(report) == {(layout, "dispatch", dtype) for layout in layouts for dtype in dtypes}
+    dispatches = {(layout, "dispatch", dtype) for layout in layouts for dtype in dtypes}
+    assert failed_rows(report) == dispatches | steps_in(*layouts)
     assert all("rank 1: WrongResult" in error for error in report["errors"])
+
+
+@pytest.mark.parametrize("api", ["engine", "low-latency"])
+def test_a_step_moves_the_bytes_of_its_two_calls(api):
+    report = bench(small_job(api=api, op=["dispatch", "combine", "step"], layout="by_expert"))
+    assert (report["errors"], report["host_calls"], report["workloads"][0]["mlp_error"]) == ([], [], None)
+    rows = {(row["op"], row["input"] or row["dtype"], row["mode"]): row for row in report["results"]}
+    timed = [row for row in report["results"] if row["op"] == "step"]
+    assert len(timed) == (4 if api == "engine" else 8)
+    for step in timed:
+        mode = None if step["mode"] in (None, "cold") else "hooked"
+        calls = rows["dispatch", "fp8", mode], rows["combine", step["input"], mode]
+        for field in ("crossed_bytes", "min_crossed_bytes", "moved_bytes", "floor_us"):
+            assert step[field] == pytest.approx(sum(call[field] for call in calls))
+        assert step["floor_us"] == pytest.approx(step["moved_bytes"] / 10e3)
+        assert (step["layout"], step["baseline_us"]) == ("by_expert", None)
+
+
+def test_swapped_microbatches_are_caught(monkeypatch):
+    interleave = steps._interleave
+    monkeypatch.setattr(steps, "_interleave", lambda *arguments: interleave(*arguments)[::-1])
+    report = bench(small_job(api="low-latency", op=["step"]))
+    assert [row["mode"] for row in report["results"] if row["error"]] == ["two_microbatches"] * 2
+
+
+@pytest.mark.parametrize(("ceiling", "cache"), [(1e-6, "cache"), (1e6, None)])
+def test_a_row_above_the_ceiling_names_the_cache(monkeypatch, ceiling, cache):
+    monkeypatch.setattr("tokenferry._tools.bench.run.copy_ceiling_gbps", lambda ranks: ceiling)
+    report = bench(small_job(op=["step"], layout="by_token"))
+    assert [row["served_by"] for row in report["results"]] == [cache] * 4
+    assert format_report(report).count("(cache)") == (5 if cache else 0)
 
 
 def test_a_wrong_sum_fails_its_rows_and_the_mlp_check(monkeypatch):
@@ -100,7 +137,8 @@ def test_a_wrong_sum_fails_its_rows_and_the_mlp_check(monkeypatch):
 
     monkeypatch.setattr(Engine, "combine", inflate_one_token)
     report = bench(small_job())
-    assert failed_rows(report) == {("by_expert", "combine", "arena"), ("by_expert", "combine", "ordinary")}
+    combines = {("by_expert", "combine", "arena"), ("by_expert", "combine", "ordinary")}
+    assert failed_rows(report) == combines | steps_in("by_expert")
     assert "token 5 is off the dense reference" in report["errors"][0]
     assert report["workloads"][0]["mlp_error"] is None
 
@@ -116,7 +154,8 @@ def test_a_call_that_raises_on_one_rank_costs_only_its_rows(monkeypatch):
 
     monkeypatch.setattr(Engine, "dispatch", refuse_fp8)
     report = bench(small_job())
-    assert failed_rows(report) == {("by_token", "dispatch", "fp8"), ("by_expert", "dispatch", "fp8")}
+    dispatches = {("by_token", "dispatch", "fp8"), ("by_expert", "dispatch", "fp8")}
+    assert failed_rows(report) == dispatches | steps_in("by_token", "by_expert")
     assert sum(row["us"] is not None for row in report["results"]) == 6
     text = format_report(report)
     assert "FAILED: 12 tokens, by_token dispatch fp8: rank 1: MemoryError: no room" in text

@@ -36,6 +36,7 @@ def test_json_report(device):
         ("dispatch", "bf16", None),
         ("combine", "bf16", "arena"),
         ("combine", "bf16", "ordinary"),
+        *[("step", "fp8", "arena"), ("step", "fp8", "ordinary")] * 2,
     ]
     assert [
         tuple(row[key] for key in ("tokens", "layout", "op", "dtype", "input")) for row in report["results"]
@@ -45,6 +46,7 @@ def test_json_report(device):
         for layout in ("by_token", "by_expert")
         for kind in kinds
     ]
+    assert [row["mode"] for row in report["results"]] == ([None] * 6 + ["cold"] * 2) * 4
     for row in report["results"]:
         assert row["us"] > 0 and row["baseline_us"] > 0 and row["ceiling_share"] > 0
         assert row["in_arena"] == (row["input"] != "ordinary"), row
@@ -81,6 +83,7 @@ def test_text_report_and_plot_of_a_routing_file(tmp_path):
         "recorded, routing.csv layer 2, its 10 tokens tiled to 18",
         "Expert MLPs match the dense reference",
         "by_expert  combine from ordinary",
+        "by_token   step from arena, cold",
         "Round trip, by_token",
         "Fixed memory per rank",
         "All results verified.",
@@ -137,6 +140,9 @@ def test_sweep_prints_a_line_per_point():
         ("--plot absent/plot.png", "there is no folder absent"),
         ("--plot plot.txt", "must end in one of .png"),
         ("--api v2", "invalid choice"),
+        ("--op layer", "invalid choice"),
+        ("--api v1 --layout by_expert", "--layout is by_expert, which --api v1 does not have"),
+        ("--api extras --op step", "--op has no meaning with --api extras"),
         ("--api v1 --sms 3", "needs an even number"),
         ("--api low-latency --sms 4", "whole share of the GPU"),
         ("--api elastic --experts 7", "not 7 over 2"),
@@ -174,15 +180,35 @@ def test_the_table_and_plot_of_a_report(tmp_path):
         command = [sys.executable, SWEEP.with_name("report.py"), *arguments]
         return subprocess.run(command, input=json.dumps(report), capture_output=True, text=True, timeout=100)
 
-    report = json.loads(python(*BENCH, *SHAPE, "--tokens", 8, 1, "--json").stdout)
-    report["results"][0].update(us=13.1, baseline_us=250.2, ceiling_share=0.5)
-    table = tabulate(report, tmp_path / "times.svg").stdout
-    assert "| 8 | `by_token` | dispatch FP8 | 13.1 | 50% |  |  | 250 |" in table
-    assert table.count("`by_") == 16
-    assert "<svg" in (tmp_path / "times.svg").read_text()
+    report = json.loads(python(*BENCH, *SHAPE, "--tokens", 8, 1, "--op", "step", "dispatch", "--json").stdout)
+    for row in report["results"]:
+        row.update(us=13.1, baseline_us=250.2, floor_us=6.5, ceiling_share=0.5)
+    report["results"][1].update(ceiling_share=1.2)
+    report["results"][2].update(floor_us=14.0)
+    peer = tmp_path / "peer.jsonl"
+    step = {"peer": "push", "tokens": 8, "layout": "by_token", "op": "step", "mode": None}
+    times = [("arena", 15.0), ("ordinary", 12.0), ("ordinary", 19.0)]
+    peer.write_text("".join(json.dumps(step | {"input": source, "us": us}) + "\n" for source, us in times))
+    table = tabulate(report, tmp_path / "times.svg", "--peer", "Other", peer).stdout
+    assert "| arena | Tokenferry | 13.1 | 13.1 (cache) |\n|  | Other, push |  | **12.0** |\n" in table
+    assert "| ordinary, cold | Tokenferry | 13.1 | 13.1 |\n|  | The bytes alone | 6.5 | 6.5 |\n" in table
+    assert "| 8 | `by_token` | dispatch FP8 | 13.1 | 50% |  | 250 |" in table
+    assert "| 8 | `by_token` | dispatch BF16 | 13.1 | 120% (cache) |  | 250 |" in table
+    assert "Other, push" in (tmp_path / "times.svg").read_text()
 
-    job = {"ranks": 8, "sms": 16, "hidden": 7168, "experts": 256, "top_k": 8, "method": "graphs"}
+    job = {
+        "device": "cuda",
+        "ranks": 8,
+        "sms": 16,
+        "hidden": 7168,
+        "experts": 256,
+        "top_k": 8,
+        "method": "graphs",
+    }
     table = tabulate(report | job | {"device_name": "NVIDIA H100"}).stdout
-    assert "| 8 | `by_token` | dispatch FP8 | **13.1** | 50% | 13.0 | 13.0 | 250 |" in table
-    assert "13.0 | 13.0" not in tabulate(report | job | {"device_name": "NVIDIA H200"}).stdout
+    assert "| arena | Tokenferry | **13.1** | **13.1** (L2) |\n|  | DeepEP V2 | 30.3 | 33.5 |\n" in table
+    assert "| 8 | `by_token` | dispatch FP8 | 13.1 | 50% | 13.0 | 250 |" in table
+    assert "L2 served" in table
+    assert "33.5" not in tabulate(report | job | {"device_name": "NVIDIA H200"}).stdout
     assert "expected a verified report" in tabulate(report | {"verified": False}).stderr
+    assert "--peer needs a file" in tabulate(report, "--peer", "Other", tmp_path / "times.svg").stderr

@@ -37,7 +37,7 @@ class BaselinePath(Path):
         if self._nccl is not None:
             dist.destroy_process_group(self._nccl)
 
-    def dispatcher(self, case: Case) -> Dispatch:
+    def dispatcher(self, case: Case, crossed_bytes: Tensor | None = None) -> Dispatch:
         reference, workload, rank = self.reference, self.workload, self.ranks.rank
         tokens, top_k, local_experts = workload.tokens, workload.top_k, reference.local_experts
         x, scales = reference.payload(case)
@@ -70,7 +70,7 @@ class BaselinePath(Path):
 
         return dispatch
 
-    def combiner(self, case: Case) -> Combine:
+    def combiner(self, case: Case, crossed_bytes: Tensor | None = None) -> Combine:
         workload, rank = self.workload, self.ranks.rank
         send_back = self._all_to_all("sums", workload.traffic.T, 2 * workload.hidden, torch.uint8)
         sum_ranks = self._summer(workload.choices[rank].T.nonzero()[1], workload.tokens)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .paths import Combine, Dispatch, EnginePath, LowLatencyEnginePath, Path
+from .paths import Combine, Dispatch, EnginePath, HookedPath, LowLatencyEnginePath, Path
 from .reference import Received
-from .workload import Case, cases_of
+from .workload import Case, cases_of, steps_of
 
 Tensor = torch.Tensor
 
@@ -51,7 +51,7 @@ class ElasticPath(_BufferPath):
             explicitly_destroy=True,
         )
 
-    def dispatcher(self, case: Case, exact: bool = False) -> Dispatch:
+    def dispatcher(self, case: Case, crossed_bytes: Tensor | None = None, exact: bool = False) -> Dispatch:
         x, experts = self.payload(case), self.workload.experts
 
         def dispatch() -> Received:
@@ -71,12 +71,13 @@ class ElasticPath(_BufferPath):
     def exact_dispatcher(self, case: Case) -> Dispatch | None:
         return self.dispatcher(case, exact=True) if case.layout == "by_expert" else None
 
-    def combiner(self, case: Case) -> Combine:
+    def combiner(self, case: Case, crossed_bytes: Tensor | None = None) -> Combine:
         return lambda x, handle: self.buffer.combine(x, handle)[0]
 
 
 class V1Path(_BufferPath):
     cases = (*cases_of("by_token"), Case("by_token", "dispatch", "fp8", mode="with_layout"))
+    steps = tuple(steps_of("by_token", "with_layout"))
 
     def make_buffer(self) -> Any:
         config = self.deep_ep.Config()
@@ -92,7 +93,7 @@ class V1Path(_BufferPath):
     def config(self) -> Any:
         return self.deep_ep.Config() if self.sms is None else self.deep_ep.Config(self.sms + self.sms % 2)
 
-    def dispatcher(self, case: Case) -> Dispatch:
+    def dispatcher(self, case: Case, crossed_bytes: Tensor | None = None) -> Dispatch:
         x, experts, worst = self.payload(case), self.workload.experts, len(self.workload.ids)
         known = None if case.mode == "with_layout" else self.buffer.get_dispatch_layout(self.ids, experts)
 
@@ -115,14 +116,11 @@ class V1Path(_BufferPath):
 
         return dispatch
 
-    def combiner(self, case: Case) -> Combine:
+    def combiner(self, case: Case, crossed_bytes: Tensor | None = None) -> Combine:
         return lambda x, handle: self.buffer.combine(x, handle, config=self.config)[0]
 
 
-class LowLatencyPath(_BufferPath):
-    cases = LowLatencyEnginePath.cases
-    low_latency = True
-
+class LowLatencyPath(HookedPath, _BufferPath):
     def make_buffer(self) -> Any:
         workload = self.workload
         size = self.deep_ep.Buffer.get_low_latency_rdma_size_hint(
@@ -136,29 +134,24 @@ class LowLatencyPath(_BufferPath):
             explicitly_destroy=True,
         )
 
-    def dispatcher(self, case: Case) -> Dispatch:
-        arguments = (self.reference.x, self.ids, self.workload.tokens, self.workload.experts)
+    def send(self, case: Case, x: Tensor, crossed_bytes: Tensor | None) -> tuple[Received, Any]:
+        rows, _, handle, _, hook = self.buffer.low_latency_dispatch(
+            x,
+            self.ids,
+            self.workload.tokens,
+            self.workload.experts,
+            use_fp8=case.dtype == "fp8",
+            return_recv_hook=case.hooked,
+        )
+        return _received(rows, None, None, handle), hook
 
-        def dispatch() -> Received:
-            rows, _, handle, _, hook = self.buffer.low_latency_dispatch(
-                *arguments, use_fp8=case.dtype == "fp8", return_recv_hook=case.mode == "hooked"
-            )
-            if hook is not None:
-                hook()
-            return _received(rows, None, None, handle)
-
-        return dispatch
-
-    def combiner(self, case: Case) -> Combine:
-        def combine(x: Tensor, handle: Any) -> Tensor:
-            sums, _, hook = self.buffer.low_latency_combine(
-                x, self.ids, self.reference.weights, handle, return_recv_hook=case.mode == "hooked"
-            )
-            if hook is not None:
-                hook()
-            return sums
-
-        return combine
+    def send_back(
+        self, case: Case, x: Tensor, handle: Any, crossed_bytes: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        sums, _, hook = self.buffer.low_latency_combine(
+            x, self.ids, self.reference.weights, handle, return_recv_hook=case.hooked
+        )
+        return sums, hook
 
 
 # Each API's path, and the path on which the engine does the same job.

@@ -10,11 +10,13 @@ import torch
 
 from ... import _native
 from ..._errors import InvalidArgument
+from ..._plan import Layout
 from ..._ranks import default_device_type
+from .deep_ep_paths import APIS
 from .paths import Settings
 from .ranks import torchrun_ranks
 from .routing_file import ExpertCounts, TokenChoices, read_routing
-from .workload import CHANNELS_PER_SCALE, Workload, draw_routing
+from .workload import CHANNELS_PER_SCALE, LAYOUTS, OPS, Case, Workload, draw_routing
 
 # Tokens per rank, hidden size, experts and top-k.
 _DEFAULT_SHAPES = {"cuda": ((4096, 128, 8), 7168, 256, 8), "cpu": ((1024,), 2048, 64, 6)}
@@ -30,6 +32,14 @@ class Job:
     api: str
     workloads: list[Workload]
     settings: Settings
+    # If given, only these rows are timed: no baseline, expert MLPs, round trips or host time.
+    ops: tuple[str, ...] | None = None
+    layouts: tuple[Layout, ...] = LAYOUTS
+
+    def rows(self) -> list[Case]:
+        path = APIS[self.api][0]
+        chosen = (case for case in (*path.cases, *path.steps) if case.op in (self.ops or OPS))
+        return [case for case in chosen if case.layout in self.layouts]
 
 
 def choose_device(device: str | None) -> str:
@@ -63,6 +73,8 @@ def make_job(
     routing: str | None = None,
     layer: int | None = None,
     eager: bool = False,
+    op: list[str] | None = None,
+    layout: Layout | None = None,
 ) -> Job:
     """Fill in the defaults of the device and the routing file, and check the whole."""
     if layer is not None and routing is None:
@@ -99,7 +111,11 @@ def make_job(
         Workload(ranks, hidden, experts, *_routing(recorded, ranks * count, experts, top_k))
         for count in counts
     ]
-    return Job(device_type, api, workloads, Settings(sms, eager))
+    ops, layouts = tuple(op) if op else None, (layout,) if layout else LAYOUTS
+    job = Job(device_type, api, workloads, Settings(sms, eager), ops, layouts)
+    if not job.rows():
+        raise InvalidArgument(f"--layout is {layout}, which --api {api} does not have")
+    return job
 
 
 def _routing(
@@ -155,7 +171,7 @@ def _check_memory(
     """Refuse what cannot possibly fit: a rank holds a dispatch output and a combine input at once."""
     rows = 2 * tokens * (experts if api == "low-latency" else top_k)
     if api == "elastic":
-        rows = max(rows, tokens * min(ranks * top_k, experts))
+        rows = max(rows, tokens * min(ranks * top_k, experts) * 3 // 2)
     # The benchmark's own tables take about 64 bytes per choice of any rank.
     require_memory(device_type, ranks, tokens, hidden, rows * 2 * hidden + 64 * ranks * tokens * top_k)
 

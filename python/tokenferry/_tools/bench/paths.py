@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,12 +16,13 @@ from ..._nodes import most_remote_ranks
 from ..._plan import Routing
 from .ranks import Ranks
 from .reference import Received, Reference
-from .workload import LAYOUTS, Case, cases_of
+from .workload import LAYOUTS, Case, cases_of, steps_of
 
 Tensor = torch.Tensor
 Dispatch = Callable[[], Received]
 # Takes the experts' outputs and the handle of a dispatch.
 Combine = Callable[[Tensor, Any], Tensor]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,13 @@ class Settings:
 
 
 class Path(ABC):
-    """One rank's end of an API. All ranks construct and close it together."""
+    """One rank's end of an API. All ranks construct and close it together.
+
+    Where the engine is called directly, it adds the bytes that cross ranks to `crossed_bytes`.
+    """
 
     cases = tuple(case for layout in LAYOUTS for case in cases_of(layout))
+    steps = tuple(case for layout in LAYOUTS for case in steps_of(layout))
     # Low-latency mode has a fixed stride per expert, casts to FP8 itself and weighs in combine.
     low_latency = False
     engine: Engine | None = None
@@ -54,11 +59,11 @@ class Path(ABC):
     def open(self) -> None: ...
 
     @abstractmethod
-    def dispatcher(self, case: Case) -> Dispatch:
+    def dispatcher(self, case: Case, crossed_bytes: Tensor | None = None) -> Dispatch:
         """Return a function that plans and dispatches, with no wait on the host."""
 
     @abstractmethod
-    def combiner(self, case: Case) -> Combine: ...
+    def combiner(self, case: Case, crossed_bytes: Tensor | None = None) -> Combine: ...
 
     def exact_dispatcher(self, case: Case) -> Dispatch | None:
         """Return a dispatch with exact sizes, if `dispatcher` has too many rows to feed a combine."""
@@ -120,15 +125,45 @@ class EnginePath(Path):
         return self.settings.engine_options
 
 
-class LowLatencyEnginePath(EnginePath):
-    """The engine doing the job of DeepEP's low-latency mode."""
+class HookedPath(Path):
+    """DeepEP's low-latency mode. Unless a case is hooked, its calls are whole and their hooks are None."""
 
     cases = (*cases_of("by_expert"), *cases_of("by_expert", "hooked"))
+    steps = tuple(steps_of("by_expert", "hooked", "two_microbatches"))
     low_latency = True
 
+    @abstractmethod
+    def send(self, case: Case, x: Tensor, crossed_bytes: Tensor | None) -> tuple[Received, Any]:
+        """Start a dispatch; return its outputs and its hook."""
+
+    @abstractmethod
+    def send_back(
+        self, case: Case, x: Tensor, handle: Any, crossed_bytes: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        """Start a combine; return its sums and its hook."""
+
     def dispatcher(self, case: Case, crossed_bytes: Tensor | None = None) -> Dispatch:
-        workload, fp8 = self.workload, case.dtype == "fp8"
-        routing = Routing(
+        return lambda: _finish(*self.send(case, self.reference.x, crossed_bytes))
+
+    def combiner(self, case: Case, crossed_bytes: Tensor | None = None) -> Combine:
+        return lambda x, handle: _finish(*self.send_back(case, x, handle, crossed_bytes))
+
+
+def _finish(outputs: T, hook: Callable[[], None] | None) -> T:
+    if hook is not None:
+        hook()
+    return outputs
+
+
+class LowLatencyEnginePath(HookedPath, EnginePath):
+    """The engine doing the job of DeepEP's low-latency mode."""
+
+    engine: Engine
+
+    @cached_property
+    def _routing(self) -> Routing:
+        workload = self.workload
+        return Routing(
             self.reference.ids,
             workload.experts,
             layout="by_expert",
@@ -136,40 +171,34 @@ class LowLatencyEnginePath(EnginePath):
             max_tokens=workload.tokens,
         )
 
-        def dispatch() -> Received:
-            got = self.engine.dispatch(
-                self.reference.x,
-                routing,
-                cast="fp8" if fp8 else None,
-                column_major_scales=fp8,
-                hybrid=False,
-                split=case.mode == "hooked",
-                sms=self.sms,
-                crossed_bytes=crossed_bytes,
-            )
-            if got.receive is not None:
-                got.receive()
-            return Received(got.x, got.scales, None, None, got.plan)
+    def send(self, case: Case, x: Tensor, crossed_bytes: Tensor | None) -> tuple[Received, Any]:
+        fp8 = case.dtype == "fp8"
+        got = self.engine.dispatch(
+            x,
+            self._routing,
+            cast="fp8" if fp8 else None,
+            column_major_scales=fp8,
+            hybrid=False,
+            split=case.hooked,
+            sms=self.sms,
+            crossed_bytes=crossed_bytes,
+        )
+        return Received(got.x, got.scales, None, None, got.plan), got.receive
 
-        return dispatch
-
-    def combiner(self, case: Case, crossed_bytes: Tensor | None = None) -> Combine:
-        def combine(x: Tensor, plan: Any) -> Tensor:
-            got = self.engine.combine(
-                x,
-                plan,
-                weights=self.reference.weights,
-                order="column",
-                partial_sums=False,
-                split=case.mode == "hooked",
-                sms=self.sms,
-                crossed_bytes=crossed_bytes,
-            )
-            if got.receive is not None:
-                got.receive()
-            return got.x
-
-        return combine
+    def send_back(
+        self, case: Case, x: Tensor, handle: Any, crossed_bytes: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        got = self.engine.combine(
+            x,
+            handle,
+            weights=self.reference.weights,
+            order="column",
+            partial_sums=False,
+            split=case.hooked,
+            sms=self.sms,
+            crossed_bytes=crossed_bytes,
+        )
+        return got.x, got.receive
 
     def _engine_options(self) -> dict[str, Any]:
         workload = self.workload

@@ -103,14 +103,14 @@ def torchrun_ranks() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if started else None
 
 
-def prepare_cuda(api: str, eager: bool) -> None:
+def prepare_cuda(api: str, eager: bool, ops: list[str] | None = None) -> None:
     """Set CUDA up for thread ranks. It must precede any use of CUDA."""
     if torchrun_ranks() is not None:
         return
     settings = dict(THREAD_RANK_CUDA_SETTINGS)
     # Loading all of PyTorch's kernels is slow, and graphs load theirs as they are captured. The
     # elastic API's expanded combine is set up by an eager dispatch.
-    if not eager and api != "elastic":
+    if not eager and (api != "elastic" or (ops and "combine" not in ops)):
         settings["CUDA_MODULE_LOADING"] = "LAZY"
     os.environ.update(settings | dict(os.environ))
 

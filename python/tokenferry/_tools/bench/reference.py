@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -83,6 +84,13 @@ class Reference:
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
 
+    def negated(self) -> Reference:
+        """Return the reference of a second microbatch, with the same routing and other rows."""
+        other = copy.copy(self)
+        other._table, other.x = -self._table, -self.x
+        other.x_fp8 = other.x.to(torch.float8_e4m3fn)
+        return other
+
     def payload(self, case: Case) -> tuple[Tensor, Tensor | None]:
         """Return the rows and scales to dispatch."""
         return (self.x_fp8, self.scales) if case.dtype == "fp8" else (self.x, None)
@@ -162,11 +170,13 @@ class Reference:
         return {"by_token": by_token, "by_expert": by_expert}
 
 
-def poison(outputs: Tensor | Received) -> None:
+def poison(outputs: Any) -> None:
     """Overwrite outputs, so that a call which leaves them alone cannot pass on an earlier result."""
-    for tensor in (outputs,) if isinstance(outputs, Tensor) else outputs[:4]:
-        if tensor is not None:
-            _bits(tensor).fill_(-2)
+    if isinstance(outputs, Tensor):
+        _bits(outputs).fill_(-2)
+    elif outputs is not None:
+        for part in outputs[:4] if isinstance(outputs, Received) else outputs:
+            poison(part)
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -55,8 +55,8 @@ def run_benchmark(ranks: Ranks, job: Job) -> Report:
     }
     benchmark = _Benchmark(ranks, job, report)
     benchmark.attempt("copy ceiling", benchmark.measure_ceiling)
-    # This also loads the kernels of eager calls, while no rank can be spinning.
-    benchmark.attempt("host time", benchmark.measure_host_time)
+    if job.ops is None:
+        benchmark.attempt("host time", benchmark.measure_host_time)
     for workload in job.workloads:
         benchmark.attempt(f"{workload.tokens} tokens", benchmark.measure_workload, workload)
     report["verified"] = not report["errors"]
@@ -101,34 +101,37 @@ class _Benchmark:
             self._note(f"host time, {case}", measured)
 
     def measure_workload(self, workload: Workload) -> None:
-        ranks, cases = self._ranks, self._api_path.cases
+        ranks, cases, whole = self._ranks, self._job.rows(), self._job.ops is None
         summary = {"tokens": workload.tokens, "routing": workload.origin, "mlp_error": None}
         self._report["workloads"].append(summary)
         ranks.say(f"{workload.tokens} tokens per rank; routing: {workload.origin}")
         reference = ranks.phase(lambda: Reference(workload, ranks.rank, ranks.device))
         # Among threads the baseline never waits for a peer, so its combine cannot follow its dispatch.
-        if not (ranks.on_gpu or ranks.are_threads) and self._job.api == "engine":
-            cases = (*cases, *(Case(layout, "round_trip") for layout in LAYOUTS))
+        if whole and not (ranks.on_gpu or ranks.are_threads) and self._job.api == "engine":
+            cases += [Case(layout, "round_trip") for layout in self._job.layouts]
 
         session = Session(ranks, self._api_path, reference, self._job.settings)
-        label = f"{workload.tokens} tokens, expert MLPs"
-        summary["mlp_error"] = self.attempt(label, self._check_layers, session, reference)
-        if summary["mlp_error"] is None:
-            session.close()
+        self._describe(session.path)
+        if whole:
+            label = f"{workload.tokens} tokens, expert MLPs"
+            summary["mlp_error"] = self.attempt(label, self._check_layers, session, reference)
+            if summary["mlp_error"] is None:
+                session.close()
         ours = engine = self._measure(session, cases, f"{workload.tokens} tokens")
         if self._api_path is not self._engine_path:
             session = Session(ranks, self._engine_path, reference, self._job.settings)
             engine = self._measure(
                 session, list(map(_for_engine, cases)), f"{workload.tokens} tokens, engine"
             )
-        session = Session(ranks, BaselinePath, reference, self._job.settings)
-        baseline = self._measure(
-            session, list(map(_for_baseline, cases)), f"{workload.tokens} tokens, PyTorch"
-        )
+        baseline = {}
+        if whole:
+            session = Session(ranks, BaselinePath, reference, self._job.settings)
+            label = f"{workload.tokens} tokens, PyTorch"
+            baseline = self._measure(session, list(map(_for_baseline, cases)), label)
 
         for case, measured in _in_report_order(ours):
             row = {"tokens": workload.tokens, **asdict(case), "us": measured.us, "error": measured.error}
-            row["baseline_us"] = baseline[_for_baseline(case)].us
+            row["baseline_us"] = baseline[_for_baseline(case)].us if whole else None
             row["speedup"] = _ratio(row["baseline_us"], measured.us)
             if case.op == "round_trip":
                 self._report["round_trips"].append(row)
@@ -142,16 +145,16 @@ class _Benchmark:
         workload = replace(first, ranks=1, ids=first.ids[:1], weights=first.weights[:1])
         reference = Reference(workload, 0, alone.device)
         session = Session(alone, self._api_path, reference, replace(self._job.settings, eager=True))
-        times = {case: session.measure(case, host_only=True) for case in self._api_path.cases}
+        times = {
+            case: session.measure(case, host_only=True) for case in self._job.rows() if case.op != "step"
+        }
         session.close()
         return times
 
     def _check_layers(self, session: Session, reference: Reference) -> float:
-        self._describe(session.path)
         experts = self._ranks.phase(lambda: Experts(reference))
-        error = max(
-            session.check_layer(case, experts) for case in self._api_path.cases if case.input == "arena"
-        )
+        combines = [case for case in self._job.rows() if (case.op, case.input) == ("combine", "arena")]
+        error = max(session.check_layer(case, experts) for case in combines)
         self._ranks.say(f"expert MLPs match the dense reference (largest error {error:.4f})")
         return error
 
@@ -172,11 +175,8 @@ class _Benchmark:
         self, workload: Workload, case: Case, measured: Measurement, engine: dict[Case, Measurement]
     ) -> dict[str, Any]:
         own, ceiling = engine[_for_engine(case)], self._report["ceiling_gbps"]
-        moved = share = None
-        if own.crossed_bytes is not None:
-            moved = workload.moved_bytes(case, own.crossed_bytes, casts=self._api_path.low_latency)
-            if measured.us and ceiling:
-                share = ceiling_share(moved, measured.us, ceiling, self._ranks.devices)
+        floor_us = _ratio(own.moved_bytes, (ceiling or 0) * 1e3 * self._ranks.devices)
+        share = _ratio(floor_us, measured.us)
         return {
             "engine_us": own.us,
             "engine_ratio": _ratio(measured.us, own.us),
@@ -185,8 +185,10 @@ class _Benchmark:
             "crossed_gbps_per_rank": _ratio(own.crossed_bytes, (measured.us or 0) * 1e3 * workload.ranks),
             "network_bytes": own.network_bytes,
             "min_network_bytes": workload.min_network_bytes(case, self._ranks.node_sizes),
-            "moved_bytes": moved,
+            "moved_bytes": own.moved_bytes,
+            "floor_us": floor_us,
             "ceiling_share": share,
+            "served_by": ("L2" if self._ranks.on_gpu else "cache") if (share or 0) > 1 else None,
             "in_arena": measured.in_arena,
         }
 
@@ -206,14 +208,14 @@ def _for_engine(case: Case) -> Case:
 
 
 def _for_baseline(case: Case) -> Case:
-    return replace(case, input=None, mode=None)
+    return replace(case, input=None, mode="cold" if case.mode == "cold" else None)
 
 
 def _in_report_order(measured: dict[Case, Measurement]) -> list[tuple[Case, Measurement]]:
-    return sorted(
-        measured.items(),
-        key=lambda item: (LAYOUTS.index(item[0].layout), item[0].mode or "", item[0].dtype != "fp8"),
-    )
+    def place(case: Case) -> tuple[int, bool, str, bool]:
+        return LAYOUTS.index(case.layout), case.op == "step", case.mode or "", case.dtype != "fp8"
+
+    return [(case, measured[case]) for case in sorted(measured, key=place)]
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,17 +15,16 @@ from .experts import Experts
 from .paths import EnginePath, Path, Settings
 from .ranks import PhaseFailed, Ranks
 from .reference import Received, Reference, poison
-from .timing import EagerTimer, GraphTimer, HostTimer, Step, calls_per_graph
+from .steps import Microbatch, make_step, make_weights_read
+from .timing import ColdCpuTimer, EagerTimer, GraphTimer, HostTimer, Step, calls_per_batch
 from .workload import Case
 
 Tensor = torch.Tensor
 
-_MOST_LAYOUTS_FROM_ONE_THREAD = 20
-
 
 @dataclass(frozen=True)
 class Measurement:
-    """`crossed_bytes` and `network_bytes` are known only where the engine is called directly."""
+    """The counts of bytes are known only where the engine is called directly."""
 
     us: float | None = None
     crossed_bytes: int | None = None
@@ -33,6 +32,7 @@ class Measurement:
     in_arena: bool | None = None
     error: str | None = None
     network_bytes: int | None = None
+    moved_bytes: int | None = None
 
 
 def uses_graphs(ranks: Ranks, settings: Settings) -> bool:
@@ -49,8 +49,9 @@ class Session:
         self._reference = reference
         self._settings = settings
         self._opened: Path | None = None
+        self._read_us: float | None = None
         self._graphs = uses_graphs(ranks, settings)
-        self._calls = calls_per_graph(reference.workload.tokens)
+        self._calls = calls_per_batch(reference.workload.tokens)
         if kind is BaselinePath:
             self._graphs &= ranks.are_threads
             # Each of its calls is dozens of kernels.
@@ -96,29 +97,52 @@ class Session:
 
     def _measure(self, case: Case, host_only: bool) -> Measurement:
         phase, path = self._ranks.phase, self.path
-        operands = self._combine_operands(case) if case.op == "combine" else ()
-        crossed_bytes = network_bytes = None
+        operands = self._operands(case)
+        counted = Measurement()
         if isinstance(path, EnginePath) and case.op != "round_trip":
-            counter = phase(lambda: torch.zeros(1, dtype=torch.int64, device=self._ranks.device))
-            sent_before = phase(lambda: path.engine.native.network_bytes)
-            self._once(phase(lambda: self._step(case, operands, counter)))
-            network_bytes = sum(self._ranks.gather(path.engine.native.network_bytes - sent_before))
-            crossed_bytes = sum(self._ranks.gather(phase(lambda: int(counter))))
+            counted = self._count_bytes(path, case, operands)
 
-        step = phase(lambda: self._step(case, operands))
-        # Counting a layout adds three nodes to each call, which makes 1600 for a small batch.
-        long = case.mode == "with_layout" and self._calls > _MOST_LAYOUTS_FROM_ONE_THREAD
-        with self._timer(step, self._calls, host_only, long) as timer:
+        step = phase(lambda: self._step(case, operands, (None, None)))
+        read = phase(lambda: make_weights_read(self._ranks.device)) if case.mode == "cold" else None
+        with self._timer(step, self._calls, host_only, read) as timer:
             phase(partial(poison, timer.run()))
             in_arena = phase(partial(self._check, case, operands, timer.run()))
-            everywhere = all(self._ranks.gather(in_arena))
-            return Measurement(timer.microseconds(), crossed_bytes, everywhere, network_bytes=network_bytes)
+            us = timer.microseconds()
+        if read is not None and self._ranks.on_gpu:
+            us -= self._time_of_read(read)
+        if case.op == "step":
+            us /= len(operands)
+        return replace(counted, us=us, in_arena=all(self._ranks.gather(in_arena)))
 
-    def _step(self, case: Case, operands: tuple[Any, ...], *counter: Tensor) -> Step:
+    def _count_bytes(self, path: EnginePath, case: Case, operands: tuple[Any, ...]) -> Measurement:
+        ranks, workload = self._ranks, self._reference.workload
+        counters = ranks.phase(
+            lambda: [torch.zeros(1, dtype=torch.int64, device=ranks.device) for _ in case.parts]
+        )
+        sent_before = ranks.phase(lambda: path.engine.native.network_bytes)
+        self._once(ranks.phase(lambda: self._step(case, operands, counters)))
+        sent = sum(ranks.gather(path.engine.native.network_bytes - sent_before))
+        mine = ranks.phase(lambda: list(map(int, counters)))
+        crossed = list(map(sum, zip(*ranks.gather(mine), strict=True)))
+        moved = map(partial(workload.moved_bytes, casts=path.low_latency), case.parts, crossed)
+        microbatches = len(operands) if case.op == "step" else 1
+        return Measurement(
+            crossed_bytes=sum(crossed), network_bytes=sent // microbatches, moved_bytes=sum(moved)
+        )
+
+    def _time_of_read(self, read: Step) -> float:
+        if self._read_us is None:
+            with self._timer(read, self._calls) as timer:
+                self._read_us = timer.microseconds()
+        return self._read_us
+
+    def _step(self, case: Case, operands: tuple[Any, ...], counters: Sequence[Tensor | None]) -> Step:
         path = self.path
+        if case.op == "step":
+            return make_step(path, case, operands, counters)
         if case.op == "dispatch":
-            return path.dispatcher(case, *counter)
-        combine = path.combiner(case, *counter)
+            return path.dispatcher(case, counters[0])
+        combine = path.combiner(case, counters[0])
         if case.op == "combine":
             return partial(combine, *operands)
         dispatch = path.dispatcher(case)
@@ -132,7 +156,12 @@ class Session:
     def _check(self, case: Case, operands: tuple[Any, ...], outputs: Any) -> bool:
         """Raise if `outputs` are wrong; return whether the rows that peers touch are in the arena."""
         path = self.path
-        if case.op == "dispatch":
+        if case.op == "step":
+            for microbatch, (received, sums) in zip(operands, outputs, strict=True):
+                microbatch.reference.check_dispatch(case.parts[0], received, path.low_latency)
+                microbatch.reference.check_combine(case.parts[1], sums, weighted=path.low_latency)
+            operands = (operands[0].expert_outputs,)
+        elif case.op == "dispatch":
             self._reference.check_dispatch(case, outputs, path.low_latency)
             operands = outputs
         else:
@@ -141,13 +170,27 @@ class Session:
             return False
         return operands[0].numel() == 0 or path.engine.in_arena(operands[0])
 
-    def _combine_operands(self, case: Case) -> tuple[Tensor, Any]:
-        received = self._dispatch_for(case)
+    def _operands(self, case: Case) -> tuple[Any, ...]:
+        """Return a combine's input and handle, or a step's microbatches."""
+        phase, references = self._ranks.phase, [self._reference]
+        if case.op == "combine":
+            received = self._dispatch_for(case)
+        elif case.op == "step":
+            received = self._once(phase(lambda: self.path.dispatcher(case.parts[0])))
+        else:
+            return ()
         shape, handle = received.x.shape, received.handle
         del received
+        if case.op == "combine":
+            return self._expert_outputs(case, shape, self._reference), handle
+        if case.mode == "two_microbatches":
+            references.append(phase(self._reference.negated))
+        return tuple(Microbatch(each, self._expert_outputs(case, shape, each)) for each in references)
+
+    def _expert_outputs(self, case: Case, shape: torch.Size, reference: Reference) -> Tensor:
         outputs = self._ranks.phase(lambda: self._empty(case, shape))
-        self._ranks.phase(lambda: self._reference.fill_expert_outputs(case.layout, outputs))
-        return outputs, handle
+        self._ranks.phase(lambda: reference.fill_expert_outputs(case.layout, outputs))
+        return outputs
 
     def _dispatch_for(self, combine: Case) -> Received:
         phase, path = self._ranks.phase, self.path
@@ -169,13 +212,17 @@ class Session:
 
     @contextlib.contextmanager
     def _timer(
-        self, step: Step, calls: int, host_only: bool = False, long: bool = False
+        self, step: Step, calls: int, host_only: bool = False, read: Step | None = None
     ) -> Iterator[EagerTimer]:
         timer: EagerTimer
+        if read is not None and self._ranks.on_gpu:
+            step = partial(_after, read, step)
         if host_only:
             timer = HostTimer(self._ranks, step, self.path.check)
+        elif read is not None and not self._ranks.on_gpu:
+            timer = ColdCpuTimer(self._ranks, step, self.path.check, read)
         elif self._graphs:
-            timer = GraphTimer(self._ranks, step, self.path.check, calls, long)
+            timer = GraphTimer(self._ranks, step, self.path.check, calls)
         else:
             timer = EagerTimer(self._ranks, step, self.path.check)
         try:
@@ -186,3 +233,8 @@ class Session:
                 timer.close()
             raise
         timer.close()
+
+
+def _after(first: Step, step: Step) -> Any:
+    first()
+    return step()

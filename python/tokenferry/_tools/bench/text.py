@@ -24,6 +24,8 @@ def format_report(report: Report) -> str:
         lines += _table(report, [row for row in report["results"] if row["tokens"] == tokens])
         lines += [_round_trip(report, row) for row in report["round_trips"] if row["tokens"] == tokens]
     lines += ["", *_costs(report)]
+    for cache in {row["served_by"] for row in report["results"]} - {None}:
+        lines.append(f"({cache}): faster than the copy ceiling allows, so {cache} served part of the bytes.")
     lines += [f"FAILED: {error}" for error in report["errors"]] or ["All results verified."]
     return "\n".join(lines)
 
@@ -63,7 +65,8 @@ def _table(report: Report, rows: list[Row]) -> list[str]:
         "network MB": lambda row: _number(row["network_bytes"], ".2f", unit=1e6),
         "once per node": lambda row: _number(row["min_network_bytes"], ".2f", unit=1e6),
         "GB/s per rank": lambda row: _number(row["crossed_gbps_per_rank"], ".1f"),
-        "of ceiling": lambda row: _number(row["ceiling_share"], ".0%"),
+        "floor us": lambda row: _number(row["floor_us"], ".1f"),
+        "of ceiling": lambda row: _number(row["ceiling_share"], ".0%") + _cache(row),
         "PyTorch us": lambda row: _number(row["baseline_us"], ".1f"),
         "speed-up": lambda row: _number(row["speedup"], ".1f", "x"),
     }
@@ -73,6 +76,8 @@ def _table(report: Report, rows: list[Row]) -> list[str]:
         del columns["network MB"], columns["once per node"]
     if report["devices"] == 1:
         del columns["GB/s per rank"]
+    if not any(row["baseline_us"] for row in rows):
+        del columns["PyTorch us"], columns["speed-up"]
     cells = [list(columns), *([cell(row) for cell in columns.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
@@ -81,14 +86,19 @@ def _table(report: Report, rows: list[Row]) -> list[str]:
     ]
 
 
+def _cache(row: Row) -> str:
+    return f" ({row['served_by']})" if row["served_by"] else ""
+
+
 def _operation(row: Row) -> str:
-    what = f"combine from {row['input']}" if row["input"] else f"dispatch {row['dtype']}"
+    what = f"{row['op']} from {row['input']}" if row["input"] else f"dispatch {row['dtype']}"
     return f"{what}, {row['mode'].replace('_', ' ')}" if row["mode"] else what
 
 
 def fell_back(row: Row) -> bool:
     """Return whether a row that should have used the arena was staged."""
-    return row["in_arena"] is False and row["input"] != "ordinary" and row["mode"] != "hooked"
+    hooked = row["mode"] in ("hooked", "two_microbatches")
+    return row["in_arena"] is False and row["input"] != "ordinary" and not hooked
 
 
 def _round_trip(report: Report, row: Row) -> str:
@@ -104,10 +114,8 @@ def _costs(report: Report) -> list[str]:
     for op in ("dispatch", "combine"):
         times = [row["us"] for row in report["host_calls"] if row["op"] == op and row["us"] is not None]
         spans.append(f"{op} {min(times):.0f} to {max(times):.0f} us" if times else f"{op} -")
-    return [
-        f"Fixed memory per rank: {_number(report['fixed_bytes'], '.1f', unit=2**20)} MiB",
-        f"Host time per eager call: {', '.join(spans)}",
-    ]
+    lines = [f"Fixed memory per rank: {_number(report['fixed_bytes'], '.1f', unit=2**20)} MiB"]
+    return [*lines, f"Host time per eager call: {', '.join(spans)}"] if report["host_calls"] else lines
 
 
 def _number(value: float | None, form: str, suffix: str = "", unit: float = 1) -> str:

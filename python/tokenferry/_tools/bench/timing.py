@@ -17,12 +17,15 @@ Step = Callable[[], Any]
 REPEATS = 7
 _EAGER_BATCH_SECONDS = 0.04
 _MOST_CALLS = 400
+# A launch blocks when its stream's queue is full, and the queued calls wait for peers whose graphs the same
+# thread has yet to launch. 1600 nodes have done that; the longest step has 10, which makes 800.
+_MOST_CALLS_PER_GRAPH = 80
 _QUEUED_CALLS = 100
 _STALLED_CALLS = 5
 _CYCLES_PER_SECOND = 2e9
 
 
-def calls_per_graph(tokens: int) -> int:
+def calls_per_batch(tokens: int) -> int:
     return 20 if tokens > 512 else _MOST_CALLS
 
 
@@ -82,6 +85,21 @@ class HostTimer(EagerTimer):
         return time.perf_counter() - start
 
 
+class ColdCpuTimer(EagerTimer):
+    """Times single calls on the CPU, each after a `read` whose time varies too much to be subtracted."""
+
+    def __init__(self, ranks: Ranks, step: Step, check: Callable[[], None], read: Step) -> None:
+        super().__init__(ranks, step, check)
+        self._read = read
+
+    def microseconds(self) -> float:
+        return self._median(self._after_read) * 1e6
+
+    def _after_read(self) -> float:
+        self._read()
+        return self._batch(1)
+
+
 class QueuedTimer(EagerTimer):
     """The device's time for eager calls. Thread ranks take turns on the host, which would set the pace, so
     their calls are all queued behind one stall.
@@ -116,16 +134,13 @@ class GraphTimer(EagerTimer):
     could wait on a spinning peer.
 
     Args:
-        long: The graph has so many nodes that its launch may wait for the first ones to run. Each
-            thread then launches its own, since those wait for its peers' graphs.
+        calls: The calls of a batch. A long batch is several launches of a shorter graph.
     """
 
-    def __init__(
-        self, ranks: Ranks, step: Step, check: Callable[[], None], calls: int, long: bool = False
-    ) -> None:
+    def __init__(self, ranks: Ranks, step: Step, check: Callable[[], None], calls: int) -> None:
         super().__init__(ranks, step, check)
-        self._long = long
-        self._calls = calls
+        self._calls = min(calls, _MOST_CALLS_PER_GRAPH)
+        self._launches = calls // self._calls
         self._graph, self._outputs = ranks.phase(self._capture, in_turn=True)
 
     def run(self) -> Any:
@@ -135,11 +150,11 @@ class GraphTimer(EagerTimer):
 
     def microseconds(self) -> float:
         replays = [(torch.cuda.current_stream(), self._graph)]
-        if self._ranks.are_threads and not self._long:
+        if self._ranks.are_threads:
             # One thread launches for all, so that no rank starts late for want of the GIL.
             everyone = self._ranks.gather(replays[0])
             replays = everyone if self._ranks.rank == 0 else []
-        return self._median(lambda: _replay(replays)) / self._calls * 1e6
+        return self._median(lambda: _replay(replays, self._launches)) / (self._calls * self._launches) * 1e6
 
     def close(self) -> None:
         self._ranks.phase(self._release, in_turn=True)
@@ -163,11 +178,11 @@ class GraphTimer(EagerTimer):
         return graph, outputs
 
 
-def _replay(replays: list[tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]]) -> float:
+def _replay(replays: list[tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]], launches: int) -> float:
     own_stream = torch.cuda.current_stream()
     start = time.perf_counter()
     try:
-        for stream, graph in replays:
+        for stream, graph in replays * launches:
             torch.cuda.set_stream(stream)
             graph.replay()
         for stream, _ in replays:

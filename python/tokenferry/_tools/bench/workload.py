@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -12,7 +12,12 @@ from ..._plan import Layout
 
 CHANNELS_PER_SCALE = 128
 LAYOUTS: tuple[Layout, ...] = ("by_token", "by_expert")
+OPS = ("dispatch", "combine", "step")
 _TOKENS_PER_DRAW = 4096
+
+# "cold" reads other memory before each step; "hooked" sends and receives apart; "two_microbatches" does
+# so with two calls in flight; "with_layout" includes V1's `get_dispatch_layout`.
+Mode = Literal["cold", "hooked", "two_microbatches", "with_layout"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +25,21 @@ class Case:
     """One row of the report."""
 
     layout: Layout
-    op: Literal["dispatch", "combine", "round_trip"]
+    op: Literal["dispatch", "combine", "step", "round_trip"]
     dtype: Literal["fp8", "bf16"] = "bf16"
     input: Literal["arena", "ordinary"] | None = None
-    # "hooked" sends and receives in two steps; "with_layout" includes V1's `get_dispatch_layout`.
-    mode: Literal["hooked", "with_layout"] | None = None
+    mode: Mode | None = None
+
+    @property
+    def hooked(self) -> bool:
+        return self.mode in ("hooked", "two_microbatches")
+
+    @property
+    def parts(self) -> tuple[Case, ...]:
+        """The dispatch and the combine of a step; otherwise the case itself."""
+        if self.op != "step":
+            return (self,)
+        return replace(self, op="dispatch", input=None), replace(self, op="combine", dtype="bf16")
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.layout, self.op, self.input or self.dtype, self.mode)))
@@ -38,6 +53,11 @@ def cases_of(layout: Layout, mode: Literal["hooked"] | None = None) -> list[Case
         Case(layout, "combine", input="arena", mode=mode),
         Case(layout, "combine", input="ordinary", mode=mode),
     ]
+
+
+def steps_of(layout: Layout, *modes: Mode) -> list[Case]:
+    inputs: tuple[Literal["arena", "ordinary"], ...] = ("arena", "ordinary")
+    return [Case(layout, "step", "fp8", source, mode) for mode in (None, "cold", *modes) for source in inputs]
 
 
 @dataclass(frozen=True)
@@ -111,21 +131,22 @@ class Workload:
 
     def min_crossed_bytes(self, case: Case) -> int:
         """Return the bytes that cross ranks when each token crosses each link once."""
-        return _remote(self.traffic) * self.row_bytes(case.dtype)
+        return _remote(self.traffic) * sum(self.row_bytes(part.dtype) for part in case.parts)
 
     def min_network_bytes(self, case: Case, node_sizes: list[int]) -> int:
         """Return the bytes of rows and scales when each token goes to each other node once."""
         firsts = np.cumsum([0, *node_sizes[:-1]])
         rank_to_node = np.logical_or.reduceat(self.choices > 0, firsts, axis=2).sum(1)
-        return _remote(np.add.reduceat(rank_to_node, firsts)) * self.row_bytes(case.dtype)
+        rows = _remote(np.add.reduceat(rank_to_node, firsts))
+        return rows * sum(self.row_bytes(part.dtype) for part in case.parts)
 
     def moved_bytes(self, case: Case, crossed_bytes: int, casts: bool) -> int:
-        """Return the bytes that all ranks have to read and write; docs/bench.md derives them."""
+        """Return the bytes that all ranks read and write in one call; docs/bench.md derives them."""
         row_bytes = self.row_bytes(case.dtype)
         rows = int((self.choice_traffic if case.layout == "by_expert" else self.traffic).sum())
         # An engine that sent every choice has no second stage, and the crossed bytes tell.
         once_per_link = crossed_bytes <= self.min_crossed_bytes(case)
-        if case.mode == "hooked" or case.input == "ordinary":
+        if case.hooked or case.input == "ordinary":
             rows += 2 * _remote(self.traffic if once_per_link else self.choice_traffic)
         elif case.layout == "by_expert" and once_per_link:
             rows += _remote((self.choices > 1).sum(1)) * (1 if case.op == "dispatch" else 2)
