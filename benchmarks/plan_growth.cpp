@@ -45,8 +45,8 @@ class Simulation {
     call_.plan = reinterpret_cast<int32_t*>(plan_.data());
     call_.by_top_k = Divisor::of(kTopK);
     call_.by_alignment = Divisor::of(1);
-    call_.choices = {reinterpret_cast<std::byte*>(ids_.data()), 4 * kTopK, 4};
-    call_.choice_bytes = 4;
+    call_.planning.choices = {reinterpret_cast<std::byte*>(ids_.data()), 4 * kTopK, 4};
+    call_.planning.choice_bytes = 4;
     call_.header.tokens = kTokens;
     call_.header.target.row_limit = call_.header.target.token_limit = kMaxRows;
     Fingerprint& agreed = call_.header.fingerprint;

@@ -78,6 +78,8 @@ class Backend {
     copy(to, from, bytes, stream);
   }
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
+  /// Whether any call has been captured in a graph, whose replays the host does not see.
+  [[nodiscard]] virtual bool ever_captured() const { return false; }
   /// Whether every collective call launched outside a graph has finished.
   [[nodiscard]] virtual bool idle() const = 0;
   /// The same for the calls of all queues.

@@ -29,7 +29,7 @@ class Combiner {
     // The unused end of a capacity may be cut off. The device checks that no token was.
     if (!plan_.exact && rows_.stride == 0 && given.dims == 2)
       rows_.count = std::min(rows_.count, given.shape[0]);
-    call_.given_rows = static_cast<int>(rows_.count);
+    call_.combine.given_rows = static_cast<int>(rows_.count);
     const Tensor x = rows_.flatten(check_, "x", given, Checker::kAny);
     describe_rows(x);
     describe_terms(x);
@@ -43,7 +43,10 @@ class Combiner {
         turn_,
         {cells(true), cells(false), std::int64_t{4} * cells(false) * call_.header.fingerprint.value_width},
         call_);
-    choose_way(x);
+    describe_origins();
+    Engine& engine = turn_.engine;
+    protocol::offer(call_, engine.settings,
+                    {engine.net_context.has_value(), engine.in_arena(x), plan_.max_tokens, blocks});
 
     Combined result;
     Outputs outputs;
@@ -58,12 +61,13 @@ class Combiner {
     if (options_.values) {
       outputs.request(
           result.values,
-          {"values", Tensor::dense(nullptr, kFloat32, {plan_.tokens, call_.out_value_width}, plan_.device),
+          {"values",
+           Tensor::dense(nullptr, kFloat32, {plan_.tokens, call_.combine.out_value_width}, plan_.device),
            false});
     }
     outputs.allocate(turn_, options_);
-    call_.out = matrix_of(result.x);
-    call_.out_values = result.values.as<float>();
+    call_.combine.out = matrix_of(result.x);
+    call_.combine.out_values = result.values.as<float>();
     result.ticket = turn_.run(call_, blocks, options_.split);
     return result;
   }
@@ -73,9 +77,9 @@ class Combiner {
     check_dense_rows(check_, "x", x);
     call_.row_bytes = check_row_size(check_, "x", x.shape[1], x.dtype);
     call_.x = matrix_of(x);
-    call_.element = x.dtype == kBFloat16  ? protocol::kBf16
-                    : x.dtype == kFloat16 ? protocol::kFp16
-                                          : protocol::kFp32;
+    call_.combine.element = x.dtype == kBFloat16  ? protocol::kBf16
+                            : x.dtype == kFloat16 ? protocol::kFp16
+                                                  : protocol::kFp32;
     call_.header.fingerprint.dtype = dtype_word(x.dtype);
     call_.header.fingerprint.hidden = static_cast<int>(x.shape[1]);
     call_.header.target.x = turn_.engine.offset_of(x);
@@ -90,18 +94,18 @@ class Combiner {
     call_.weights = matrix_of(options_.weights);
     agreed.weight_width = options_.weights ? plan_.weight_width() : 0;
     agreed.partial_sums = rows_.by_expert && options_.partial_sums ? 1 : 0;
-    call_.by_column = options_.order == Order::kColumn ? 1 : 0;
+    call_.combine.order = {options_.order == Order::kColumn, agreed.partial_sums != 0};
     for (std::size_t index = 0; index < options_.bias.size(); ++index) {
       const Tensor& bias = options_.bias.at(index);
       if (!bias) continue;
       check_.tensor("bias", bias, {x.dtype}, {plan_.tokens, x.shape[1]});
       check_dense_rows(check_, "bias", bias);
-      call_.bias[index] = matrix_of(bias);
+      call_.combine.bias[index] = matrix_of(bias);
     }
     if (options_.active) {
       check_.tensor("active", options_.active, {kInt32, kInt64}, {plan_.tokens, plan_.top_k});
-      call_.active = matrix_of(options_.active);
-      call_.active_bytes = options_.active.dtype.bytes();
+      call_.combine.active = matrix_of(options_.active);
+      call_.combine.active_bytes = options_.active.dtype.bytes();
     }
   }
 
@@ -114,8 +118,8 @@ class Combiner {
     protocol::Fingerprint& agreed = call_.header.fingerprint;
     agreed.value_width = check_row_size(check_, "values", values.shape[1], kFloat32) / 4;
     agreed.sum_values = options_.sum_values ? 1 : 0;
-    call_.values = matrix_of(values);
-    call_.out_value_width = options_.sum_values ? agreed.value_width : plan_.weight_width();
+    call_.combine.values = matrix_of(values);
+    call_.combine.out_value_width = options_.sum_values ? agreed.value_width : plan_.weight_width();
   }
 
   void describe_node_sums() {
@@ -125,37 +129,11 @@ class Combiner {
     call_.header.flags |= protocol::kHybrid;
   }
 
-  void choose_way(const Tensor& x) {
-    const bool has_origins = plan_.origins && rows_.by_expert == plan_.by_expert;
+  void describe_origins() {
+    if (rows_.by_expert == plan_.by_expert) call_.combine.origins = plan_.origins.as<std::int32_t>();
     check_.require(
-        call_.header.fingerprint.mailbox == 0 || has_origins,
+        call_.header.fingerprint.mailbox == 0 || (plan_.origins && rows_.by_expert == plan_.by_expert),
         "a split or mailbox combine needs a plan that a split or mailbox dispatch made, in the same layout");
-    call_.origins = plan_.origins.as<std::int32_t>();
-    if (call_.ranks == 1 || turn_.engine.net_context || turn_.engine.in_arena(x)) return;
-    // Rows must be copied anyway, and the mailbox saves the two round trips of the staging ring.
-    const std::int64_t room = call_.region.mailbox_slot_bytes / call_.in_mailbox.record_bytes;
-    const bool one_stage =
-        call_.header.fingerprint.partial_sums == 0 || plan_.max_tokens <= call_.small_batch_tokens;
-    call_.header.flags |= protocol::kStaged;
-    if (has_origins && plan_.max_tokens && plan_.max_tokens <= room && one_stage) {
-      call_.header.flags |= protocol::kEager;
-    } else {
-      offer_bounce_buffer();
-    }
-  }
-
-  /// The bounce buffer saves those too. Only the device knows whether the rows in use of a capacity fit.
-  void offer_bounce_buffer() {
-    // It takes every row, where the staging ring takes one sum for a token's rows on a rank. On an H100 that
-    // outweighs the round trips from about half of `small_batch_bytes`.
-    if (call_.header.fingerprint.partial_sums != 0 && plan_.tokens > call_.small_batch_tokens / 2) return;
-    const std::int64_t step = protocol::round_up(call_.row_bytes, 128);
-    const std::int64_t room = std::min(call_.region.bounce_bytes, turn_.engine.settings.bounce_bytes) / step;
-    if (room == 0) return;
-    call_.bounce_rows = static_cast<int>(std::min(room, rows_.count));
-    call_.header.flags |= protocol::kBounced;
-    call_.header.target.x = call_.region.bounce;
-    call_.header.target.x_step = step;
   }
 
   Engine::Turn& turn_;

@@ -3,7 +3,6 @@
 
 #include "ops/operands.hpp"
 #include "runtime/failures.hpp"
-#include "wire/fp8.hpp"
 
 namespace tokenferry {
 namespace {
@@ -68,14 +67,17 @@ class Dispatcher {
 
  private:
   void read_scales() {
+    const auto hidden = static_cast<int>(x_.shape[1]);
+    format_ = protocol::RowFormat::verbatim(x_.dtype.bits, options_.scales.dtype.bytes());
     const Tensor& scales = options_.scales;
     if (options_.cast != Cast::kNone) {
       check_.require(x_.dtype == kBFloat16, "x has dtype ", x_.dtype, "; cast needs bfloat16");
       check_.require(!scales, "scales and cast are both given; the cast makes its own scales");
       dtype_ = kFloat8E4M3;
-      row_bytes_ /= 2;
+      format_ = protocol::RowFormat::of(options_.cast);
+      row_bytes_ = format_.bytes(hidden);
       scale_dtype_ = options_.cast == Cast::kFp8Ue8m0 ? kInt32 : kFloat32;
-      scale_count_ = protocol::ceil_div(row_bytes_, protocol::channels_per_scale(options_.cast));
+      scale_count_ = format_.scales(hidden);
     } else if (scales) {
       check_.tensor("scales", scales, {}, {plan_.tokens, Checker::kAny});
       scale_dtype_ = scales.dtype;
@@ -94,7 +96,7 @@ class Dispatcher {
     const Tensor flat = places.flatten(check_, "scatter_out", options_.scatter_out, x_.shape[1]);
     check_output_rows(check_, "scatter_out", flat);
     if (flat.span_bytes() == 0) return;
-    call.scatter = matrix_of(flat);
+    call.dispatch.scatter = matrix_of(flat);
     call.header.flags |= protocol::kScatters;
   }
 
@@ -108,25 +110,14 @@ class Dispatcher {
     agreed.weight_width = options_.weights ? plan_.weight_width() : 0;
     agreed.aux_width = options_.aux_weights ? plan_.weight_width() : 0;
     call.x = matrix_of(x_);
-    call.scales = matrix_of(options_.scales);
+    call.dispatch.scales = matrix_of(options_.scales);
     call.weights = matrix_of(options_.weights);
-    call.aux_weights = matrix_of(options_.aux_weights);
+    call.dispatch.aux_weights = matrix_of(options_.aux_weights);
     call.row_bytes = row_bytes_;
-    call.scale_bytes = scale_dtype_.bytes();
-    call.zero_padding = options_.zero_padding ? 1 : 0;
-    call.zero_tail = options_.zero_tail ? 1 : 0;
-    cut_into_rounds(turn_, {1, 1, std::int64_t{scale_count_} * call.scale_bytes}, call);
-
-    const std::int64_t eager_bytes = turn_.engine.settings.eager_bytes;
-    const bool small = eager_bytes > 0 && std::int64_t{plan_.tokens} * row_bytes_ <= eager_bytes;
-    if (small && call.ranks > 1 && !turn_.engine.net_context &&
-        plan_.tokens * call.in_mailbox.record_bytes <= call.region.mailbox_slot_bytes) {
-      call.header.flags |= protocol::kEager;
-      // The one block that plans need not wait for those that copy. Masking needs a single flag.
-      if (agreed.operation == protocol::kPlanAndDispatch && agreed.mailbox == 0 && blocks_ >= 4 &&
-          plan_.tokens * plan_.top_k <= protocol::kChoicesPerPlanner)
-        call.header.flags |= protocol::kFillsLate;
-    }
+    call.dispatch.format = format_;
+    call.dispatch.zero_padding = options_.zero_padding ? 1 : 0;
+    call.dispatch.zero_tail = options_.zero_tail ? 1 : 0;
+    cut_into_rounds(turn_, {1, 1, std::int64_t{scale_count_} * format_.scale_bytes}, call);
   }
 
   [[nodiscard]] Tensor shaped_scales(const ReceivedRows& rows) const {
@@ -178,7 +169,7 @@ class Dispatcher {
     target.x_step = matrix_of(rows.flatten(check_, "out", result.x, x_.shape[1])).row_step;
     target.scales = place(result.scales);
     if (result.scales) {
-      const auto step = [&](int dim) { return result.scales.strides.at(dim) * call.scale_bytes; };
+      const auto step = [&](int dim) { return result.scales.strides.at(dim) * format_.scale_bytes; };
       target.scale_row_step = step(result.scales.dims - 2);
       target.scale_step = step(result.scales.dims - 1);
       if (rows.stride != 0) target.scale_group_gap = step(0) - rows.stride * step(1);
@@ -193,7 +184,8 @@ class Dispatcher {
     target.mask_weights = options_.mask_weights ? 1 : 0;
     target.layout_rows = static_cast<int>(rows.count);
     if (options_.sources) call.header.flags |= protocol::kWantsSources;
-    if (!reachable && call.ranks > 1) call.header.flags |= protocol::kStaged;
+    protocol::offer(call, engine.settings,
+                    {engine.net_context.has_value(), reachable, plan_.max_tokens, blocks_});
   }
 
   Engine::Turn& turn_;
@@ -204,6 +196,7 @@ class Dispatcher {
   int blocks_;
   // As the rows travel:
   DType dtype_ = x_.dtype;
+  protocol::RowFormat format_{};
   int row_bytes_ = 0;
   DType scale_dtype_;
   int scale_count_ = 0;

@@ -145,7 +145,6 @@ void describe_transfer(const Engine::Turn& turn, const TransferOptions& options,
   if (options.layout) call.header.fingerprint.by_expert = *options.layout == Layout::kByExpert ? 1 : 0;
   if (options.mailbox || options.split) {
     call.header.fingerprint.mailbox = 1;
-    call.header.flags |= protocol::kEager | protocol::kStaged;
     // Only here can ranks differ on who is masked, since no call depends on a third rank.
     call.mask_on_timeout = turn.engine.mask_on_timeout ? 1 : 0;
   }
@@ -160,8 +159,6 @@ void cut_into_rounds(const Engine::Turn& turn, const RecordContents& contents, p
   const std::optional<protocol::net::NetContext>& net_context = turn.engine.net_context;
   call.record = record_of(agreed.top_k, agreed.weight_width, agreed.aux_width, contents.extra_bytes,
                           net_context ? protocol::net::kRecordAlignment : kLine);
-  call.small_batch_tokens =
-      static_cast<int>(std::min<std::int64_t>(settings.small_batch_bytes / row_bytes, kMaxRows));
 
   const auto cut = [&](std::int64_t cell_count, std::int64_t slice) {
     const std::int64_t bytes = record_bytes(call.record, cell_count, slice);

@@ -132,9 +132,9 @@ void PlanState::describe(protocol::Call& call) const {
 }
 
 void describe_routing(protocol::Call& call, const Tensor& choices, const Tensor& add_counts) {
-  call.choices = matrix_of(choices);
-  call.choice_bytes = choices.dtype.bytes();
-  call.add_counts = add_counts.as<std::int32_t>();
+  call.planning.choices = matrix_of(choices);
+  call.planning.choice_bytes = choices.dtype.bytes();
+  call.planning.add_counts = add_counts.as<std::int32_t>();
 }
 
 void check_add_counts(const Checker& check, const PlanState& plan, const Tensor& add_counts) {
@@ -156,7 +156,7 @@ void PlanState::make(Engine::Turn& turn, const Tensor& choices, const Tensor& ad
     turn.run(call, blocks);
     return;
   }
-  call.report_counts = 1;
+  call.planning.report_counts = 1;
   const protocol::HostLink& counts = turn.run_and_wait(call, blocks, more);
   const std::int64_t needed = by_expert ? counts.rows : counts.received_tokens;
   turn.check.require(needed <= kMaxRows, "this rank would receive ", needed, " rows; the limit is ",

@@ -113,7 +113,7 @@ class Describer {
                      "with a send that was queued behind one that failed");
       case kBadIndex:
         return error(ErrorCode::kInvalidArgument, "on rank ", rank_, ", element ", f_.first,
-                     " of indices is ", f_.second, "; it must be at least 0 and below ", f_.epoch);
+                     " of indices is ", f_.second, "; it must be at least 0 and below ", f_.limit);
       default:
         return not_ready();
     }

@@ -25,7 +25,8 @@ constexpr std::array kFields{
     Field{"eager_bytes", &Settings::eager_bytes, true},
     Field{"small_batch_bytes", &Settings::small_batch_bytes, true},
     Field{"round_bytes", &Settings::round_bytes, true},
-    Field{"shelved_bytes", &Settings::bounce_bytes, true},
+    Field{"bounce_bytes", &Settings::bounce_bytes, true},
+    Field{"shelved_bytes", &Settings::bounce_bytes, true},  // The same, by its released name.
 };
 
 std::int64_t read_ranks_per_node(const Checker& check, const GroupOptions& options) {
@@ -63,7 +64,7 @@ Settings Settings::of(const GroupOptions& options) {
     const auto* field =
         std::ranges::find_if(kFields, [&](const Field& f) { return f.tuning && f.name == entry.first; });
     check.require(field != kFields.end(), "tuning has the key '", entry.first,
-                  "'; expected eager_bytes, small_batch_bytes, round_bytes or shelved_bytes");
+                  "'; expected eager_bytes, small_batch_bytes, round_bytes or bounce_bytes");
     settings.*field->member = entry.second;
   }
   check.range("staging_bytes", settings.staging_bytes, kLeastStagingBytes, kMostBytes);

@@ -65,19 +65,19 @@ class CpuBackend final : public Backend {
     } else if (operation == kPlan) {
       run_plan(ex);
     } else if (operation != kCombine) {
-      call.header.fingerprint.cast != 0 ? Dispatch<Machine, true>(ex).run()
-                                        : Dispatch<Machine, false>(ex).run();
-    } else if (call.element == kBf16) {
+      call.dispatch.format.encoding == Encoding::kE4m3 ? Dispatch<Machine, Encoding::kE4m3>(ex).run()
+                                                       : Dispatch<Machine, Encoding::kVerbatim>(ex).run();
+    } else if (call.combine.element == kBf16) {
       Combine<Machine, kBf16>(ex).run();
     } else {
-      call.element == kFp16 ? Combine<Machine, kFp16>(ex).run() : Combine<Machine, kFp32>(ex).run();
+      call.combine.element == kFp16 ? Combine<Machine, kFp16>(ex).run() : Combine<Machine, kFp32>(ex).run();
     }
   }
 
-  void launch(const protocol::RoutingCounts& counting, Stream /*stream*/) override {
-    for (int index = 0; index < counting.experts + counting.ranks; ++index) *counting.counter(index) = 0;
-    for (int token = 0; token < counting.tokens; ++token)
-      counting.visit(token, [&](int index) { ++*counting.counter(index); });
+  void launch(const protocol::RoutingCounts& job, Stream /*stream*/) override {
+    // Another thread's call may be waiting, with `scratch_` in use.
+    std::vector<std::byte> scratch(sizeof(int) * job.counters());
+    protocol::count_routing(Machine(scratch, patience_), job);
   }
 
   void launch(const protocol::PipeCall& call, int /*blocks*/, Stream /*stream*/) override {

@@ -92,7 +92,12 @@ class Machine {
     return std::exchange(*word, value);
   }
   static void raise_to(std::uint64_t* word, std::uint64_t value) { *word = std::max(*word, value); }
-  static void accumulate(std::int64_t* total, std::int64_t value) { *total += value; }
+  template <class T>
+  static void accumulate(T* total, T value) {
+    *total += value;
+  }
+  /// Among the threads of a block, in its scratch.
+  static void add_in_block(std::uint32_t* counter, std::uint32_t value) { *counter += value; }
   /// A warp draws the next of `tickets` from a roll, which starts again after the last.
   static int draw_ticket(std::uint32_t* roll, int tickets) {
     const auto ticket = static_cast<int>(*roll);
@@ -128,8 +133,8 @@ class Machine {
   }
   /// Casts the channels of `piece`, at most kCastChunk, and leaves their scales in `scales`.
   static void cast(const std::byte* row, const protocol::RowRef* refs, int count, protocol::Piece piece,
-                   Cast mode, std::uint32_t* scales) {
-    cast_row(row, std::span(refs, count), piece, mode, scales);
+                   protocol::ScaleType scale_type, std::uint32_t* scales) {
+    cast_row(row, std::span(refs, count), piece, scale_type, scales);
   }
   template <protocol::Element kElement>
   static void sum(const protocol::Term* terms, int count, std::byte* out, protocol::Piece piece,

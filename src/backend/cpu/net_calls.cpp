@@ -15,12 +15,13 @@ void run_across_nodes(Machine& machine, const protocol::Call& call,
     case kPlan:
       return net::run_plan(ex, net_context);
     case kCombine:
-      if (call.element == kBf16) return net::Combine<Machine, kBf16>(ex, net_context).run();
-      if (call.element == kFp16) return net::Combine<Machine, kFp16>(ex, net_context).run();
+      if (call.combine.element == kBf16) return net::Combine<Machine, kBf16>(ex, net_context).run();
+      if (call.combine.element == kFp16) return net::Combine<Machine, kFp16>(ex, net_context).run();
       return net::Combine<Machine, kFp32>(ex, net_context).run();
     default:
-      if (call.header.fingerprint.cast != 0) return net::Dispatch<Machine, true>(ex, net_context).run();
-      return net::Dispatch<Machine, false>(ex, net_context).run();
+      if (call.dispatch.format.encoding == Encoding::kE4m3)
+        return net::Dispatch<Machine, Encoding::kE4m3>(ex, net_context).run();
+      return net::Dispatch<Machine, Encoding::kVerbatim>(ex, net_context).run();
   }
 }
 

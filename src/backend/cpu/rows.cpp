@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "backend/cpu/formats.hpp"
-#include "wire/fp8.hpp"
+#include "wire/row_format.hpp"
 
 namespace tokenferry::cpu {
 namespace {
@@ -71,8 +71,8 @@ void sum_piece(std::span<const Term> terms, std::byte* out, Piece piece) {
   });
 }
 
-void cast_piece(const std::byte* row, std::span<const protocol::RowRef> refs, Piece piece, Cast mode,
-                std::uint32_t* scales) {
+void cast_piece(const std::byte* row, std::span<const protocol::RowRef> refs, Piece piece,
+                protocol::ScaleType scale_type, std::uint32_t* scales) {
   alignas(64) std::array<std::uint8_t, protocol::kCastChunk> narrow;
   const auto* wide = reinterpret_cast<const Bf16::Bits*>(row) + piece.begin;
   const int channels = piece.end - piece.begin;
@@ -85,9 +85,9 @@ void cast_piece(const std::byte* row, std::span<const protocol::RowRef> refs, Pi
       const auto magnitude = static_cast<Bf16::Bits>(wide[i] & 0x7FFFU);
       largest = std::max(largest, static_cast<Bf16::Bits>(magnitude > 0x7F80U ? 0 : magnitude));
     }
-    const auto scale = protocol::GroupScale::of(Bf16::widen(largest), mode);
+    const auto scale = protocol::GroupScale::of(Bf16::widen(largest), scale_type);
     for (int i = first; i < end; ++i) narrow[i] = narrow_to_e4m3(Bf16::widen(wide[i]) * scale.multiplier);
-    scale.store(scales, first / protocol::kCastGroup, mode);
+    scale.store(scales, first / protocol::kCastGroup, scale_type);
   }
   for (const protocol::RowRef& ref : refs) std::memcpy(ref.row + piece.begin, narrow.data(), channels);
 }
@@ -127,9 +127,9 @@ void sum_rows(protocol::Element element, std::span<const Term> terms, std::byte*
   });
 }
 
-void cast_row(const std::byte* row, std::span<const protocol::RowRef> refs, Piece piece, Cast mode,
-              std::uint32_t* scales) {
-  run_vectorised([=] { cast_piece(row, refs, piece, mode, scales); });
+void cast_row(const std::byte* row, std::span<const protocol::RowRef> refs, Piece piece,
+              protocol::ScaleType scale_type, std::uint32_t* scales) {
+  run_vectorised([=] { cast_piece(row, refs, piece, scale_type, scales); });
 }
 
 }  // namespace tokenferry::cpu

@@ -14,7 +14,7 @@ void copy_row(const std::byte* row, std::span<const protocol::RowRef> refs, prot
 void sum_rows(protocol::Element element, std::span<const protocol::Term> terms, std::byte* out,
               protocol::Piece piece);
 
-void cast_row(const std::byte* row, std::span<const protocol::RowRef> refs, protocol::Piece piece, Cast mode,
-              std::uint32_t* scales);
+void cast_row(const std::byte* row, std::span<const protocol::RowRef> refs, protocol::Piece piece,
+              protocol::ScaleType scale_type, std::uint32_t* scales);
 
 }  // namespace tokenferry::cpu

@@ -15,6 +15,7 @@ namespace cuda {
 namespace {
 
 using protocol::Call;
+using protocol::Encoding;
 
 /// Left for the kernels' static shared memory.
 constexpr int kStaticSharedBytes = 128;
@@ -106,9 +107,10 @@ class CudaBackend final : public Backend {
     info_.memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem);
     info_.sms = properties.multiProcessorCount;
     scratch_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
-    load_kernels({barrier_entry(), plan_entry(), routing_counts_entry(), dispatch_entry(false),
-                  dispatch_entry(true), combine_entry(protocol::kBf16), combine_entry(protocol::kFp16),
-                  combine_entry(protocol::kFp32), gather_entry(), pipeline_entry(), fetch_entry()});
+    load_kernels({barrier_entry(), plan_entry(), routing_counts_entry(), dispatch_entry(Encoding::kVerbatim),
+                  dispatch_entry(Encoding::kE4m3), combine_entry(protocol::kBf16),
+                  combine_entry(protocol::kFp16), combine_entry(protocol::kFp32), gather_entry(),
+                  pipeline_entry(), fetch_entry()});
     remote_writes_ = RemoteWrites::of(properties);
   }
 
@@ -142,9 +144,9 @@ class CudaBackend final : public Backend {
                   std::span<const std::byte> image) override {
     const DeviceScope scope(device_);
     net_context_ = net_context;
-    load_kernels({net_barrier_entry(), net_plan_entry(), net_dispatch_entry(false), net_dispatch_entry(true),
-                  net_combine_entry(protocol::kBf16), net_combine_entry(protocol::kFp16),
-                  net_combine_entry(protocol::kFp32)});
+    load_kernels({net_barrier_entry(), net_plan_entry(), net_dispatch_entry(Encoding::kVerbatim),
+                  net_dispatch_entry(Encoding::kE4m3), net_combine_entry(protocol::kBf16),
+                  net_combine_entry(protocol::kFp16), net_combine_entry(protocol::kFp32)});
     const char* action = "initialise device memory";
     check(cudaMemcpyAsync(place, image.data(), image.size(), cudaMemcpyHostToDevice, cudaStreamPerThread),
           action);
@@ -195,16 +197,22 @@ class CudaBackend final : public Backend {
              [&] { start(fetch_entry(), call, blocks, kBlockThreads, 0, stream, false); });
   }
 
-  void launch(const protocol::RoutingCounts& counting, Stream stream) override {
-    constexpr int kThreads = 128;
+  void launch(const protocol::RoutingCounts& job, Stream stream) override {
+    // One block needs no cleared counters, which saves more than its few further steps cost.
+    const int64_t choices = int64_t{job.tokens} * job.top_k;
+    const auto wanted =
+        choices <= protocol::kChoicesPerPlanner ? 1 : protocol::ceil_div<int64_t>(choices, kBlockThreads);
+    const auto blocks = static_cast<int>(std::min<int64_t>(wanted, info_.sms));
     const DeviceScope scope(device_);
-    check(cudaMemsetAsync(counting.per_expert, 0, sizeof(int) * counting.experts, as_cuda(stream)),
-          "clear the counts");
-    check(cudaMemsetAsync(counting.per_rank, 0, sizeof(int) * counting.ranks, as_cuda(stream)),
-          "clear the counts");
-    const int blocks = std::clamp(protocol::ceil_div(counting.tokens, kThreads), 1, info_.sms);
-    start(routing_counts_entry(), counting, blocks, kThreads, 4 * (counting.experts + counting.ranks), stream,
-          false);
+    const auto clear = [&](int* counts, int size) {
+      if (blocks > 1 && size != 0)
+        check(cudaMemsetAsync(counts, 0, sizeof(int) * size, as_cuda(stream)), "clear the counts");
+    };
+    clear(job.per_expert, job.experts);
+    clear(job.per_rank, job.ranks);
+    clear(job.per_node, job.counters() - job.experts - job.ranks);
+    start(routing_counts_entry(), job, blocks, kBlockThreads, 4 * job.counters(), stream,
+          starts_early_ && blocks == 1);
   }
 
   void copy(void* to, const void* from, std::int64_t bytes, Stream stream) override {
@@ -227,6 +235,8 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_);
     return capture_of(stream) != 0;
   }
+
+  [[nodiscard]] bool ever_captured() const override { return ever_captured_; }
 
   [[nodiscard]] bool idle() const override {
     const DeviceScope scope(device_);
@@ -266,6 +276,7 @@ class CudaBackend final : public Backend {
   void in_order(Chains& chains, Stream stream, Launch launch) {
     const DeviceScope scope(device_);
     const unsigned long long capture = capture_of(stream);
+    ever_captured_ |= capture != 0;
     Chain& chain = capture == 0 ? chains.eager : chains.captured;
     chain.wait_for_last(as_cuda(stream), capture);
     launch();
@@ -273,8 +284,8 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] const void* entry_for(const Call& call) const {
-    const auto element = static_cast<protocol::Element>(call.element);
-    const bool casts = call.header.fingerprint.cast != 0;
+    const protocol::Element element = call.combine.element;
+    const protocol::Encoding encoding = call.dispatch.format.encoding;
     if (protocol::is_barrier(call.header.fingerprint.operation))
       return net_context_ ? net_barrier_entry() : barrier_entry();
     switch (call.header.fingerprint.operation) {
@@ -285,7 +296,7 @@ class CudaBackend final : public Backend {
       case protocol::kCombine:
         return net_context_ ? net_combine_entry(element) : combine_entry(element);
       default:
-        return net_context_ ? net_dispatch_entry(casts) : dispatch_entry(casts);
+        return net_context_ ? net_dispatch_entry(encoding) : dispatch_entry(encoding);
     }
   }
 
@@ -318,6 +329,7 @@ class CudaBackend final : public Backend {
   DeviceInfo info_{};
   int scratch_bytes_ = 0;
   bool starts_early_ = false;
+  bool ever_captured_ = false;
   RemoteWrites remote_writes_;
   std::optional<protocol::net::NetContext> net_context_;
   std::vector<int> readers_;

@@ -34,7 +34,7 @@ static __device__ __noinline__ void store_ragged_channels(std::byte* to, Words<4
   }
 }
 
-__device__ __forceinline__ Words<4> cast_channels(const WideChannels& wide, Cast mode,
+__device__ __forceinline__ Words<4> cast_channels(const WideChannels& wide, protocol::ScaleType scale_type,
                                                   protocol::GroupScale& scale) {
   float values[kCastLaneChannels];
   for (int i = 0; i < 8; ++i) Format<protocol::kBf16>::widen(wide.half[i / 4].word[i % 4], values + 2 * i);
@@ -42,7 +42,7 @@ __device__ __forceinline__ Words<4> cast_channels(const WideChannels& wide, Cast
   for (const float value : values) largest = fmaxf(largest, fabsf(value));
   for (int distance = 1; distance < 8; distance *= 2)
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-  scale = protocol::GroupScale::of(largest, mode);
+  scale = protocol::GroupScale::of(largest, scale_type);
   const auto pair = [&](int i) -> std::uint32_t {
     return __nv_cvt_float2_to_fp8x2({values[i] * scale.multiplier, values[i + 1] * scale.multiplier},
                                     __NV_SATFINITE, __NV_E4M3);
@@ -56,8 +56,9 @@ __device__ __forceinline__ Words<4> cast_channels(const WideChannels& wide, Cast
 /// With a `buffer` the bytes go there instead. `meanwhile` runs between the loads and the first store.
 template <class Work>
 __device__ __forceinline__ void cast_piece(const std::byte* row, const protocol::RowRef* refs, int count,
-                                           protocol::Piece piece, Cast mode, std::uint32_t* scales, int lane,
-                                           bool aligned, std::byte* buffer, Work meanwhile) {
+                                           protocol::Piece piece, protocol::ScaleType scale_type,
+                                           std::uint32_t* scales, int lane, bool aligned, std::byte* buffer,
+                                           Work meanwhile) {
   constexpr int kStep = 32 * kCastLaneChannels;
   constexpr int kSteps = protocol::kCastChunk / kStep;
   const int own = piece.begin + lane * kCastLaneChannels;
@@ -79,9 +80,9 @@ __device__ __forceinline__ void cast_piece(const std::byte* row, const protocol:
     if (piece.begin + step * kStep >= piece.end) break;
     const int first = own + step * kStep;
     protocol::GroupScale scale{};
-    const Words<4> narrow = cast_channels(wide[step], mode, scale);
+    const Words<4> narrow = cast_channels(wide[step], scale_type, scale);
     if (first >= piece.end) scale.stored = 0;
-    if (lane % 8 == 0) scale.store(scales, step * 4 + lane / 8, mode);
+    if (lane % 8 == 0) scale.store(scales, step * 4 + lane / 8, scale_type);
     if (buffer != nullptr) {
       *reinterpret_cast<Words<4>*>(buffer + first - piece.begin) = narrow;
       continue;

@@ -4,16 +4,18 @@
 
 namespace tokenferry::cuda {
 
-template <bool kCasts>
+template <protocol::Encoding kEncoding>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     dispatch_kernel(const __grid_constant__ protocol::Call call) {
   Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   protocol::Exchange ex(machine, call);
-  protocol::Dispatch<Machine, kCasts>(ex).run();
+  protocol::Dispatch<Machine, kEncoding>(ex).run();
 }
 
-const void* dispatch_entry(bool casts) {
-  return reinterpret_cast<const void*>(casts ? dispatch_kernel<true> : dispatch_kernel<false>);
+const void* dispatch_entry(protocol::Encoding encoding) {
+  using enum protocol::Encoding;
+  return reinterpret_cast<const void*>(encoding == kE4m3 ? dispatch_kernel<kE4m3>
+                                                         : dispatch_kernel<kVerbatim>);
 }
 
 }  // namespace tokenferry::cuda

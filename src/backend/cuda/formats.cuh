@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "wire/call.hpp"
-#include "wire/fp8.hpp"
+#include "wire/row_format.hpp"
 
 namespace tokenferry::cuda {
 

@@ -11,20 +11,20 @@ inline constexpr int kBlockThreads = 512;
 const void* barrier_entry();
 const void* gather_entry();
 const void* plan_entry();
-const void* dispatch_entry(bool casts);
+const void* dispatch_entry(protocol::Encoding encoding);
 const void* combine_entry(protocol::Element element);
 
 /// These take a protocol::Call and a protocol::net::NetContext.
 const void* net_barrier_entry();
 const void* net_plan_entry();
-const void* net_dispatch_entry(bool casts);
+const void* net_dispatch_entry(protocol::Encoding encoding);
 const void* net_combine_entry(protocol::Element element);
 
 /// These take a protocol::PipeCall and a protocol::FetchCall.
 const void* pipeline_entry();
 const void* fetch_entry();
 
-/// Takes a protocol::RoutingCounts, and needs a shared int32 per expert and rank.
+/// Takes a protocol::RoutingCounts, and needs a shared int32 per counter.
 const void* routing_counts_entry();
 
 }  // namespace tokenferry::cuda

@@ -24,7 +24,8 @@ class Machine : public Movers {
   __device__ static int per_warp(int amount) {
     return warps() == kMaxWarps ? amount / kMaxWarps : amount / warps();
   }
-  __device__ static void await_earlier_work(const protocol::Call& call) {
+  template <class Arguments>
+  __device__ static void await_earlier_work(const Arguments& call) {
     // Each warp first pulls a line of the arguments into the cache. The test only keeps the load alive.
     constexpr int kLineWords = 16;
     constexpr int kUnlikely = 0x7F3A51C9;
@@ -122,6 +123,11 @@ class Machine : public Movers {
   }
   __device__ static void accumulate(std::int64_t* total, std::int64_t value) {
     atomicAdd(reinterpret_cast<unsigned long long*>(total), value);
+  }
+
+  __device__ static void accumulate(std::uint32_t* total, std::uint32_t value) { atomicAdd(total, value); }
+  __device__ static void add_in_block(std::uint32_t* counter, std::uint32_t value) {
+    atomicAdd_block(counter, value);
   }
 
   __device__ static int draw_ticket(std::uint32_t* roll, int tickets) {

@@ -147,12 +147,13 @@ class Movers {
   }
 
   __device__ __forceinline__ void cast(const std::byte* row, const protocol::RowRef* refs, int count,
-                                       protocol::Piece piece, Cast mode, std::uint32_t* scales) {
+                                       protocol::Piece piece, protocol::ScaleType scale_type,
+                                       std::uint32_t* scales) {
     const bool aligned = low_bits(refs, count, low_bits(row)) % 16 == 0;
 #ifdef TF_HAS_BULK_COPY
     const bool in_bulk = aligned && piece.end % 16 == 0;
     auto* buffer = in_bulk ? static_cast<std::byte*>(__cvta_shared_to_generic(buffer_)) : nullptr;
-    cast_piece(row, refs, count, piece, mode, scales, lane(), aligned, buffer, [&] {
+    cast_piece(row, refs, count, piece, scale_type, scales, lane(), aligned, buffer, [&] {
       if (storing_) ptx::bulk_wait_read();
       __syncwarp();
     });
@@ -161,7 +162,7 @@ class Movers {
     __syncwarp();
     store_buffer(refs, count, piece.begin, piece.end - piece.begin, false);
 #else
-    cast_piece(row, refs, count, piece, mode, scales, lane(), aligned, nullptr, [] {});
+    cast_piece(row, refs, count, piece, scale_type, scales, lane(), aligned, nullptr, [] {});
 #endif
   }
 

@@ -22,19 +22,21 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   protocol::net::run_plan(ex, net_context);
 }
 
-template <bool kCasts>
+template <protocol::Encoding kEncoding>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     net_dispatch_kernel(const __grid_constant__ Call call, const __grid_constant__ NetContext net_context) {
   Machine machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   protocol::Exchange ex(machine, call);
-  protocol::net::Dispatch<Machine, kCasts>(ex, net_context).run();
+  protocol::net::Dispatch<Machine, kEncoding>(ex, net_context).run();
 }
 
 const void* net_barrier_entry() { return reinterpret_cast<const void*>(net_barrier_kernel); }
 const void* net_plan_entry() { return reinterpret_cast<const void*>(net_plan_kernel); }
 
-const void* net_dispatch_entry(bool casts) {
-  return reinterpret_cast<const void*>(casts ? net_dispatch_kernel<true> : net_dispatch_kernel<false>);
+const void* net_dispatch_entry(protocol::Encoding encoding) {
+  using enum protocol::Encoding;
+  return reinterpret_cast<const void*>(encoding == kE4m3 ? net_dispatch_kernel<kE4m3>
+                                                         : net_dispatch_kernel<kVerbatim>);
 }
 
 }  // namespace tokenferry::cuda

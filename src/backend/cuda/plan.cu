@@ -18,20 +18,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1) plan_kernel(const __grid_con
   protocol::run_plan(ex);
 }
 
-/// Adds to counters that start at zero.
-__global__ void routing_counts_kernel(const __grid_constant__ protocol::RoutingCounts counting) {
-  auto* counts = reinterpret_cast<int*>(Machine::scratch());
-  const int counters = counting.experts + counting.ranks;
-  for (int index = Machine::thread(); index < counters; index += Machine::threads()) counts[index] = 0;
-  __syncthreads();
-  for (unsigned token = blockIdx.x * blockDim.x + threadIdx.x; token < counting.tokens;
-       token += gridDim.x * blockDim.x) {
-    counting.visit(static_cast<int>(token), [counts](int index) { atomicAdd(counts + index, 1); });
-  }
-  __syncthreads();
-  for (int index = Machine::thread(); index < counters; index += Machine::threads()) {
-    if (counts[index] != 0) atomicAdd(counting.counter(index), counts[index]);
-  }
+__global__ void __launch_bounds__(kBlockThreads)
+    routing_counts_kernel(const __grid_constant__ protocol::RoutingCounts job) {
+  Machine::await_earlier_work(job);
+  Machine::let_next_start();
+  protocol::count_routing(Machine(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x)), job);
 }
 
 const void* barrier_entry() { return reinterpret_cast<const void*>(barrier_kernel); }

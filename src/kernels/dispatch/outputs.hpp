@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/plan/token_routes.hpp"
+#include "kernels/sync/handshake.hpp"
 #include "kernels/sync/rounds.hpp"
 
 namespace tokenferry::protocol {
@@ -11,6 +12,13 @@ TF_DEVICE RowRef ref_in(std::byte* base, const Target& target, const Divisor& by
   int64_t scales = target.scales + row * target.scale_row_step;
   if (target.scale_group_gap != 0) scales += by_stride.divide(row) * target.scale_group_gap;
   return {base + (target.x + row * target.x_step), base + scales, target.scale_step};
+}
+
+template <class Machine>
+TF_DEVICE RowRef final_ref(const TokenRoutes<Machine>& located, int column) {
+  const int rank = located.routes[column].rank;
+  return ref_in(located.ex.base(rank), located.ex.peers[rank].target, located.ex.call.by_stride,
+                located.row(column));
 }
 
 /// One token, as seen by the rank that delivers it.
@@ -162,8 +170,10 @@ TF_DEVICE void zero_row(const Exchange<Machine>& ex, int row) {
   const RowRef ref = ref_in(call.base, target, call.by_stride, row);
   ex.m.zero(ref.row, call.row_bytes);
   TF_ROLLED
-  for (int byte = ex.m.lane(); byte < ex.agreed.scale_count * call.scale_bytes; byte += Machine::kLanes) {
-    ref.scales[byte / call.scale_bytes * ref.scale_step + byte % call.scale_bytes] = std::byte{0};
+  for (int byte = ex.m.lane(); byte < ex.agreed.scale_count * call.dispatch.format.scale_bytes;
+       byte += Machine::kLanes) {
+    ref.scales[byte / call.dispatch.format.scale_bytes * ref.scale_step +
+               byte % call.dispatch.format.scale_bytes] = std::byte{0};
   }
   const int width = ex.agreed.by_expert != 0 ? 1 : greater(ex.agreed.weight_width, ex.agreed.aux_width);
   TF_ROLLED
@@ -180,15 +190,15 @@ TF_DEVICE void fill_unused_rows(const Exchange<Machine>& ex) {
   const bool by_expert = ex.agreed.by_expert != 0;
   const int received = ex.table(call.tables.rank_offsets)[call.ranks];
   clear_ids(ex, received);
-  if (call.zero_padding == 0 && call.zero_tail == 0) return;
+  if (call.dispatch.zero_padding == 0 && call.dispatch.zero_tail == 0) return;
   const WarpScheduler scheduler(ex.m);
   const int32_t* offsets = ex.table(call.tables.expert_offsets);
   const int groups = ex.local_experts();
   // One gap follows each group, and the tail is the last.
-  const int gaps = call.zero_tail != 0 ? groups + 1 : groups;
+  const int gaps = call.dispatch.zero_tail != 0 ? groups + 1 : groups;
   int skipped = 0;
   TF_ROLLED
-  for (int gap = by_expert && call.zero_padding != 0 ? 0 : groups; gap < gaps; ++gap) {
+  for (int gap = by_expert && call.dispatch.zero_padding != 0 ? 0 : groups; gap < gaps; ++gap) {
     int begin = by_expert ? offsets[groups] : received;
     int end = by_expert ? call.header.target.row_limit : call.header.target.token_limit;
     if (gap < groups) {

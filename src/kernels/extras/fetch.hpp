@@ -79,8 +79,8 @@ class Fetch {
     const std::byte* table = call_.tables[owner];
     std::byte* row = call_.out + item * call_.row_bytes;
     if (!valid) {
-      // The message needs the limit more than the number of the fetch.
-      if (m_.lane() == 0) p2p_.template fail<Machine>(limit, kBadIndex, call_.rank, item, index);
+      if (m_.lane() == 0)
+        p2p_.template fail<Machine>(p2p_.state->count + 1, kBadIndex, call_.rank, item, index, limit);
       Machine::zero(row, call_.row_bytes);
     } else if (table != nullptr) {
       Machine::copy_plain(table + (index - owner * call_.entries) * call_.row_bytes, row, call_.row_bytes);

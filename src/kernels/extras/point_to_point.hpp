@@ -32,9 +32,11 @@ struct PointToPoint {
   }
 
   template <class Machine>
-  TF_DEVICE void fail(uint64_t number, FailureCode code, int peer, int64_t first, int64_t second = 0) const {
+  TF_DEVICE void fail(uint64_t number, FailureCode code, int peer, int64_t first, int64_t second = 0,
+                      int64_t limit = 0) const {
     if (!abandon<Machine>()) return;
-    tell_host<Machine>(host->queues[queue], {number, code, operation, kTransfer, peer, 0, first, second});
+    tell_host<Machine>(host->queues[queue],
+                       {number, code, operation, kTransfer, peer, 0, first, second, limit});
   }
 
   template <class Machine>

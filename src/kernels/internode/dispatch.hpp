@@ -2,29 +2,29 @@
 // it as it would from a mailbox.
 #pragma once
 
-#include "kernels/dispatch/dispatch.hpp"
+#include "kernels/dispatch/mailbox.hpp"
+#include "kernels/dispatch/staged.hpp"
 #include "kernels/internode/round_loop.hpp"
+#include "kernels/plan/tables.hpp"
 
 namespace tokenferry::protocol::net {
 
-template <class Machine, bool kCasts>
-class Dispatch : protocol::Dispatch<Machine, kCasts> {
-  using Local = protocol::Dispatch<Machine, kCasts>;
-  using Local::call_;
-  using Local::ex_;
-  using Local::m_;
-  using Local::refs_;
-  using Local::token_;
-
+template <class Machine, Encoding kEncoding>
+class Dispatch {
  public:
   TF_DEVICE Dispatch(Exchange<Machine>& ex, const NetContext& context)
-      : Local(ex), link_(ex, context, token_.operands) {}
+      : ex_(ex),
+        m_(ex.m),
+        call_(ex.call),
+        token_(ex),
+        mover_(m_, call_, at<RowRef>(token_.operands, 0), token_.cast_scales),
+        link_(ex, context) {}
 
   TF_DEVICE void run() {
     bool succeeded = true;
     if ((call_.half & kSend) != 0) {
       link_.prepare();
-      succeeded = Local::begin() && link_.send_header([this] { pack_mail(); });
+      succeeded = begin_dispatch(token_, mover_) && link_.send_header([this] { pack_mail(); });
     }
     if ((call_.half & kReceive) != 0) {
       if (!ex_.plans()) ex_.copy_tables(false);
@@ -52,13 +52,11 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
   };
 
   TF_DEVICE bool transfer() {
-    Local::from_mailbox_ = true;
-    Local::any_sources_ = (call_.header.flags & kWantsSources) != 0;
     m_.adopt_acquired();
     if (ex_.agreed.mailbox != 0) {
       read_mail();
     } else {
-      const RoundLoop<Machine> loop(link_);
+      const RoundLoop<Machine> loop(link_, token_);
       Stages stages{*this, loop};
       if (!loop.run(stages)) return false;
     }
@@ -85,10 +83,10 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
         const int place = m_.append(mail != nullptr, places);
         if (mail == nullptr) continue;
         *at<Label>(mail, 0) = {token, 0, 0, 0};
-        refs_[place].row = mail + sizeof(Label);
+        mover_.refs[place].row = mail + sizeof(Label);
       }
       m_.sync_warp();
-      if (places != 0) m_.copy(record, refs_, places, {0, bytes});
+      if (places != 0) m_.copy(record, mover_.refs, places, {0, bytes});
     });
   }
 
@@ -100,7 +98,7 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
         [&](int local) { return static_cast<uint32_t>(ex_.peers[first + local].tokens); },
         [&](int local) { return first + local; },
         [&](int /*local*/, int source, int token, Piece piece) {
-          Local::receive(round, source, token, piece);
+          deliver(round, source, token, round.record(ex_.base(source), token), piece);
         });
     link_.share_mail([&](int source, std::byte* record, Piece /*piece*/) { unpack(round, source, record); });
   }
@@ -131,13 +129,13 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
       std::byte* record =
           loop.request(round, destination, Machine::add(&loop.filled(round, destination)->records, 1));
       *at<Label>(record, 0) = {token, 0, 0, 0};
-      refs_[place] = Local::ref_in_record(round, record + sizeof(Label));
+      mover_.refs[place] = round.ref(call_, record + sizeof(Label));
     }
     m_.sync_warp();
-    Local::move_own(token, places, round.slice);
+    mover_.move_own(token, places, round.slice);
     TF_ROLLED
     for (int place = 0; place < places; ++place)
-      publish_token(token_, token, refs_[place].scales - call_.record.extras, true);
+      publish_token(token_, token, mover_.refs[place].scales - call_.record.extras, true);
   }
 
   [[nodiscard]] TF_DEVICE bool in_range(int source, std::byte* record) const {
@@ -153,13 +151,22 @@ class Dispatch : protocol::Dispatch<Machine, kCasts> {
     return !m_.any_in_warp(wrong);
   }
 
-  TF_DEVICE void unpack(Round round, int source, std::byte* record) {
+  TF_DEVICE void unpack(const Round& round, int source, std::byte* record) {
     if (!link_.context.local(source) && !in_range(source, record)) return link_.refuse(source);
-    round.first_token = at<Label>(record, 0)->token;
-    round.slot = record + sizeof(Label) - ex_.base(source);
-    Local::receive(round, source, 0, {round.slice.begin, round.slice.end, true});
+    deliver(round, source, at<Label>(record, 0)->token, record + sizeof(Label),
+            {round.slice.begin, round.slice.end, true});
   }
 
+  TF_DEVICE void deliver(const Round& round, int source, int token, std::byte* record, Piece piece) {
+    receive_token(ex_, token_, mover_, Schedule::across_nodes(call_),
+                  {source, token, record, round.ref(call_, record)}, piece);
+  }
+
+  Exchange<Machine>& ex_;
+  Machine& m_;
+  const Call& call_;
+  TokenRoutes<Machine> token_;
+  const RowMover<Machine, kEncoding> mover_;
   const Link<Machine> link_;
 };
 

@@ -16,10 +16,9 @@ struct Link {
   Machine& m;
   const Call& call;
   const NetContext& context;
-  RowRef* refs;  // In the warp's scratch; null in a call that moves no rows.
 
-  TF_DEVICE Link(Exchange<Machine>& exchange, const NetContext& given, std::byte* operands = nullptr)
-      : ex(exchange), m(ex.m), call(ex.call), context(given), refs(reinterpret_cast<RowRef*>(operands)) {}
+  TF_DEVICE Link(Exchange<Machine>& exchange, const NetContext& given)
+      : ex(exchange), m(ex.m), call(ex.call), context(given) {}
 
   [[nodiscard]] TF_DEVICE Progress& progress() const { return *at<Progress>(call.base, context.progress); }
   [[nodiscard]] TF_DEVICE int node_of(int rank) const {
@@ -74,14 +73,6 @@ struct Link {
   [[nodiscard]] TF_DEVICE bool reaches(const uint64_t* awaited, uint32_t step, int peer) const {
     return wait_for<Machine>(call, {awaited, stamp(ex.epoch, step), peer, kTransfer, false, 0}) ==
            Waited::kReached;
-  }
-
-  /// A warp copies the bytes of `piece` from one row to another.
-  TF_DEVICE void copy(const std::byte* from, std::byte* to, Piece piece) const {
-    m.sync_warp();
-    if (m.lane() == 0) refs[0].row = to;
-    m.sync_warp();
-    m.copy(from, refs, 1, piece);
   }
 
   /// Fails the call because a size or an index from `peer` is out of range.

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "kernels/internode/forwarders.hpp"
+#include "kernels/plan/token_routes.hpp"
 
 namespace tokenferry::protocol::net {
 
@@ -22,10 +23,11 @@ template <class Machine>
 class RoundLoop {
  public:
   /// Needs the handshake.
-  TF_DEVICE explicit RoundLoop(const Link<Machine>& link)
+  TF_DEVICE RoundLoop(const Link<Machine>& link, const TokenRoutes<Machine>& token)
       : forwarders(link),
         channels(Channels::of(link.call, link.context, forwarders.hybrid, forwarders.width())),
         link_(link),
+        token_(token),
         ex_(link.ex),
         m_(link.m),
         call_(link.call),
@@ -121,7 +123,7 @@ class RoundLoop {
   }
 
   [[nodiscard]] TF_DEVICE bool modes_agree(const Consensus& all) const {
-    if (((all.any_flags & ~all.all_flags) & kHybrid) == 0) return true;
+    if (all.all(kHybrid) || !all.any(kHybrid)) return true;
     int peer = 0;
     while (!ex_.present(peer) || ex_.has(peer, kHybrid) == forwarders.hybrid) ++peer;
     const int own = forwarders.hybrid ? 1 : 0;
@@ -135,29 +137,12 @@ class RoundLoop {
 
   /// A warp ends its part in a stage. The last one tells the node.
   TF_DEVICE void tell_node(Stage stage, const Round& round, int64_t flags) const {
-    if (!last_at(stage, round)) return;
-    Machine::release_fence();
-    TF_ROLLED
-    for (int rank = context_.first + m_.lane(); rank < context_.first + context_.size;
-         rank += Machine::kLanes) {
-      if (!forwarders.takes_part(rank)) continue;
-      Machine::store_flag(at<uint64_t>(ex_.base(rank), flags) + call_.rank,
-                          stamp(ex_.epoch, round.index + 1));
-      Machine::ring(control_of(ex_.base(rank)));
-    }
+    if (last_at(stage, round))
+      ex_.signal(flags, round.index + 1, context_.first, context_.first + context_.size);
   }
 
   [[nodiscard]] TF_DEVICE bool await_node(const Round& round, int64_t flags) const {
-    bool failed = false;
-    TF_ROLLED
-    for (int rank = context_.first + m_.lane(); rank < context_.first + context_.size && !failed;
-         rank += Machine::kLanes) {
-      failed = forwarders.takes_part(rank) &&
-               !link_.reaches(at<uint64_t>(call_.base, flags) + rank, round.index + 1, rank);
-    }
-    failed = m_.any_in_warp(failed);
-    m_.adopt_acquired();
-    return !failed;
+    return ex_.await(flags, round.index + 1, context_.first, context_.first + context_.size);
   }
 
   /// Waits until `arrives(index)` has succeeded for every index from 1 to `end`. One warp does that for all,
@@ -230,9 +215,9 @@ class RoundLoop {
         [&](int channel) { return static_cast<uint32_t>(ceil_div<int64_t>(bytes(channel), kChunk)); }, bytes,
         [&](int channel, int64_t total, int chunk, Piece /*piece*/) {
           const int64_t begin = int64_t{chunk} * kChunk;
-          link_.copy(box(round, channels.requests_in(channel) + begin),
-                     call_.base + round.slot + channels.requests(channel) + begin,
-                     {0, static_cast<int>(lesser<int64_t>(kChunk, total - begin))});
+          token_.copy(box(round, channels.requests_in(channel) + begin),
+                      call_.base + round.slot + channels.requests(channel) + begin,
+                      {0, static_cast<int>(lesser<int64_t>(kChunk, total - begin))});
         });
   }
 
@@ -311,6 +296,7 @@ class RoundLoop {
   }
 
   const Link<Machine>& link_;
+  const TokenRoutes<Machine>& token_;
   Exchange<Machine>& ex_;
   Machine& m_;
   const Call& call_;

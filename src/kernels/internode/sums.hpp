@@ -62,7 +62,7 @@ class Sums {
       if (agreed_.partial_sums != 0 && (rows > 1 || agreed_.weight_width != 0)) {
         sum_own_rows(rows, to, round.slice);
       } else {
-        link_.copy(call_.x.row(order.row), to, round.slice);
+        token_.copy(call_.x.row(order.row), to, round.slice);
       }
     }
     if (source != call_.rank && m_.lane() == 0)
@@ -95,26 +95,19 @@ class Sums {
     const int token = round.first_token + item;
     const bool hybrid = loop_.forwarders.hybrid;
     locate(token, hybrid);
-    int biases = 0;
-    for (const Matrix& bias : call_.bias) {
-      if (bias.data == nullptr) continue;
-      if (m_.lane() == 0) terms_[biases] = {bias.row(token), 1.0F, kPlain};
-      ++biases;
-    }
+    const int biases = add_biases(call_.combine.bias, token, terms_, m_.lane() == 0);
     const int terms = token_.select([&](int column) { return token_.keys[column] != kNoTerm; });
     TF_ROLLED
     for (int index = m_.lane(); index < terms; index += Machine::kLanes) {
       const int column = token_.list[index];
-      int position = biases;
-      for (int other = 0; other < token_.used; ++other)
-        position += token_.keys[other] < token_.keys[column] ? 1 : 0;
+      const int position = biases + SumOrder::position(token_.keys, token_.used, token_.keys[column]);
       const float weight = hybrid || term_per_rank(agreed_) ? 1.0F : weight_of(token, column);
       terms_[position] = {row_of(round, reply_to(round, item, column)), weight, kPlain};
     }
     m_.sync_warp();
-    m_.template sum<kElement>(terms_, biases + terms, call_.out.row(token), piece);
+    m_.template sum<kElement>(terms_, biases + terms, call_.combine.out.row(token), piece);
     if (piece.begin != 0 || agreed_.value_width == 0) return;
-    float* out = call_.out_values + int64_t{token} * call_.out_value_width;
+    float* out = call_.combine.out_values + int64_t{token} * call_.combine.out_value_width;
     add_values(terms_ + biases, agreed_.sum_values != 0 ? terms : 0, out);
     m_.sync_warp();
     TF_ROLLED
@@ -125,8 +118,6 @@ class Sums {
   }
 
  private:
-  static constexpr int kNoTerm = 0x7FFFFFFF;
-
   struct Place {
     int destination;  // Or -1 if the column has no row.
     int key;          // Orders the term that the column is part of.
@@ -151,10 +142,8 @@ class Sums {
     m_.sync_warp();
     TF_ROLLED
     for (int column = m_.lane(); column < token_.used; column += Machine::kLanes) {
-      int last = column;
-      for (int other = column + 1; other < token_.used; ++other)
-        last = groups[other] == groups[column] ? other : last;
-      places_[column].key = (call_.by_column != 0 ? 0 : token_.routes[last].rank * kMaxTopK) + last;
+      const int last = Siblings::of(groups, token_.used, column).last;
+      places_[column].key = call_.combine.order.key(token_.routes[last].rank, last, last);
       token_.keys[column] = groups[column] >= 0 && last == column ? places_[column].key : kNoTerm;
     }
     m_.sync_warp();
@@ -203,7 +192,8 @@ class Sums {
       if (order.row < 0) continue;
       used = column + 1;
       wrong |= order.cell < label.first || int64_t{order.cell} - label.first >= label.cells ||
-               order.value >= value_width || (order.rank == call_.rank && order.row >= call_.given_rows);
+               order.value >= value_width ||
+               (order.rank == call_.rank && order.row >= call_.combine.given_rows);
     }
     token_.used = m_.maximum(used);
     wrong = m_.any_in_warp(wrong);
@@ -240,22 +230,22 @@ class Sums {
   TF_DEVICE void answer_values(const Inbound& inbound, int rows) const {
     if (agreed_.sum_values != 0) {
       const ColumnRequest order = orders()[token_.list[0]];
-      return copy_floats(m_, call_.values.row(order.row), call_.values.step, cell_of(inbound, order.cell),
-                         agreed_.value_width);
+      return copy_floats(m_, call_.combine.values.row(order.row), call_.combine.values.step,
+                         cell_of(inbound, order.cell), agreed_.value_width);
     }
     TF_ROLLED
     for (int index = m_.lane(); index < rows; index += Machine::kLanes) {
       const int column = token_.list[index];
       const ColumnRequest order = orders()[column];
       at<float>(cell_of(inbound, order.cell), 0)[column] =
-          call_.values.template get<float>(order.row, order.value);
+          call_.combine.values.template get<float>(order.row, order.value);
     }
   }
 
   /// Sums the values that precede the rows of `terms`.
   TF_DEVICE void add_values(const Term* terms, int count, float* out) const {
     TF_ROLLED
-    for (int index = m_.lane(); index < call_.out_value_width; index += Machine::kLanes) {
+    for (int index = m_.lane(); index < call_.combine.out_value_width; index += Machine::kLanes) {
       float total = 0;
       TF_ROLLED
       for (int term = 0; term < count; ++term)

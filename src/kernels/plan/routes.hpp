@@ -68,7 +68,7 @@ class RoutePlanner {
 
   [[nodiscard]] TF_DEVICE int64_t choice(int token, int column) const {
     if (ex_.agreed.from_map != 0) return ex_.routes_of(token)[column].expert;
-    return ex_.call.choices.integer(token, column, ex_.call.choice_bytes);
+    return ex_.call.planning.choices.integer(token, column, ex_.call.planning.choice_bytes);
   }
 
   TF_DEVICE void flag_bad_choice(int index) {
@@ -84,8 +84,8 @@ class RoutePlanner {
       int found = 0;
       for (int first = 0; first < ex_.agreed.experts; first += Machine::kLanes) {
         const int expert = first + m_.lane();
-        const bool chosen =
-            expert < ex_.agreed.experts && ex_.call.choices.template get<std::uint8_t>(token, expert) != 0;
+        const bool chosen = expert < ex_.agreed.experts &&
+                            ex_.call.planning.choices.template get<std::uint8_t>(token, expert) != 0;
         const int column = m_.append(chosen, found);
         if (chosen && column < top_k_) routes[column].expert = expert;
       }

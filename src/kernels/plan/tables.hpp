@@ -118,7 +118,7 @@ class TableBuilder {
     ex_.table(call_.tables.expert_offsets)[experts] = as_row(lesser(end, limit));
     if (leader_) ex_.table(call_.tables.packed_offsets)[experts] = as_row(packed_end);
     if (agreed.by_expert_plan != 0) *ex_.table(call_.tables.overflow) = dropped ? 1 : 0;
-    if (leader_ && call_.report_counts != 0) call_.host->rows = end;
+    if (leader_ && call_.planning.report_counts != 0) call_.host->rows = end;
   }
 
   TF_DEVICE void describe_group(int local, int offset, int room, int kept, int packed) const {
@@ -129,8 +129,8 @@ class TableBuilder {
     ex_.table(tables.expert_counts)[local] = kept;
     ex_.table(tables.packed_offsets)[local] = packed;
     ex_.wide_table(tables.padded_counts)[local] = room;
-    if (call_.add_counts != nullptr) call_.add_counts[local] += kept;
-    if (call_.report_counts != 0) call_.host->expert_counts[local] = kept;
+    if (call_.planning.add_counts != nullptr) call_.planning.add_counts[local] += kept;
+    if (call_.planning.report_counts != 0) call_.host->expert_counts[local] = kept;
   }
 
   TF_DEVICE void describe_plan() const {
@@ -139,7 +139,7 @@ class TableBuilder {
     *ex_.table(call_.tables.id) = new_plan_id(ex_);
     if (ex_.agreed.by_expert_plan == 0)
       *ex_.table(call_.tables.overflow) = end > call_.header.target.token_limit ? 1 : 0;
-    if (call_.report_counts != 0) {
+    if (call_.planning.report_counts != 0) {
       call_.host->received_tokens = end;
       call_.host->planned = 1;
     }

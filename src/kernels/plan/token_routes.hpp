@@ -45,6 +45,10 @@ struct TokenRoutes {
     return ex.agreed.by_expert != 0 ? routes[column].twin : routes[column].lead;
   }
 
+  [[nodiscard]] TF_DEVICE bool owns_row(int column) const {
+    return row(column) >= 0 && owner(column) == column;
+  }
+
   /// Loads the routes of the token that this warp expects first, while it would otherwise wait.
   TF_DEVICE void preload(int token) {
     preloaded = token;
@@ -100,7 +104,8 @@ struct TokenRoutes {
   [[nodiscard]] TF_DEVICE Route own_route(int token, int column) const {
     const Call& call = ex.call;
     Route route = ex.routes_of(token)[column];
-    if (call.active.data != nullptr && call.active.integer(token, column, call.active_bytes) < 0)
+    if (call.combine.active.data != nullptr &&
+        call.combine.active.integer(token, column, call.combine.active_bytes) < 0)
       route.expert = -1;
     return route;
   }
@@ -119,6 +124,15 @@ struct TokenRoutes {
     }
     ex.m.sync_warp();
     return size;
+  }
+
+  /// Copies the bytes of `piece` from one row to another, using the first of the operands.
+  TF_DEVICE void copy(const std::byte* from, std::byte* to, Piece piece, bool read_soon = false) const {
+    RowRef* ref = at<RowRef>(operands, 0);
+    ex.m.sync_warp();
+    if (ex.m.lane() == 0) ref->row = to;
+    ex.m.sync_warp();
+    ex.m.copy(from, ref, 1, piece, read_soon);
   }
 
   /// Where a column's entry lies in a row of weights or values.
@@ -170,8 +184,8 @@ TF_DEVICE void publish_token(const TokenRoutes<Machine>& located, int token, std
                 ex.agreed.weight_width);
   }
   if (ex.agreed.aux_width != 0) {
-    copy_floats(ex.m, call.aux_weights.row(token), call.aux_weights.step, record + call.record.aux_weights,
-                ex.agreed.aux_width);
+    copy_floats(ex.m, call.dispatch.aux_weights.row(token), call.dispatch.aux_weights.step,
+                record + call.record.aux_weights, ex.agreed.aux_width);
   }
 }
 

@@ -111,24 +111,24 @@ struct Exchange {
     return true;
   }
 
-  /// A warp raises this rank's flag at every present rank.
-  TF_DEVICE void signal(int64_t flags, uint32_t step) const {
+  /// A warp raises this rank's flag at every present rank from `first` up to `end`.
+  TF_DEVICE void signal(int64_t flags, uint32_t step, int first, int end) const {
     Machine::release_fence();
     TF_ROLLED
-    for (int rank = m.lane(); rank < call.ranks; rank += Machine::kLanes) {
+    for (int rank = first + m.lane(); rank < end; rank += Machine::kLanes) {
       if (rank != call.rank && !present(rank)) continue;
       Machine::store_flag(at<uint64_t>(base(rank), flags) + call.rank, stamp(epoch, step));
       Machine::ring(control_of(base(rank)));
     }
   }
 
-  /// A warp waits for the flags of all present ranks.
-  [[nodiscard]] TF_DEVICE bool await(int64_t flags, uint32_t step, Phase phase) const {
+  /// A warp waits for the flags of those ranks.
+  [[nodiscard]] TF_DEVICE bool await(int64_t flags, uint32_t step, int first, int end) const {
     bool failed = false;
     TF_ROLLED
-    for (int rank = m.lane(); rank < call.ranks && !failed; rank += Machine::kLanes) {
+    for (int rank = first + m.lane(); rank < end && !failed; rank += Machine::kLanes) {
       if (rank != call.rank && !present(rank)) continue;
-      const Wait wait{at<uint64_t>(call.base, flags) + rank, stamp(epoch, step), rank, phase, false, 0};
+      const Wait wait{at<uint64_t>(call.base, flags) + rank, stamp(epoch, step), rank, kTransfer, false, 0};
       failed = wait_for<Machine>(call, wait) != Waited::kReached;
     }
     failed = m.any_in_warp(failed);
@@ -209,7 +209,7 @@ struct Exchange {
     if (!succeeded && plans()) {
       // Zero counts keep the work that is queued behind a failed call within its tensors.
       for (int word = m.lane(); word < call.tables.routes; word += Machine::kLanes) call.plan[word] = 0;
-      if (m.lane() == 0 && call.report_counts != 0) call.host->planned = 0;
+      if (m.lane() == 0 && call.planning.report_counts != 0) call.host->planned = 0;
     }
     for (int counter = m.lane(); counter < kCounters; counter += Machine::kLanes)
       control->counters[counter] = 0;

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "kernels/sync/exchange.hpp"
+#include "wire/schedule.hpp"
 
 namespace tokenferry::protocol {
 
@@ -166,32 +167,15 @@ TF_DEVICE bool meet_peers(const Exchange<Machine>& ex, First on_arrival = {}, Se
   return false;
 }
 
-/// What all ranks derive alike from the headers.
-struct Consensus {
-  int max_tokens;
-  uint32_t any_flags;
-  uint32_t all_flags;
-  bool any_in_place;     // Some rank is neither staged nor eager.
-  bool any_staged_late;  // Some rank is staged and not eager.
-};
-
+/// Called by a whole warp, after the handshake.
 template <class Machine>
 TF_DEVICE Consensus consensus_of(const Exchange<Machine>& ex) {
-  constexpr uint32_t kInPlace = 1U << 8U;
-  constexpr uint32_t kStagedLate = 1U << 9U;
-  int max_tokens = ex.call.header.tokens;
-  uint32_t seen = 0;
+  Consensus part{ex.call.header.tokens, 0};
   TF_ROLLED
   for (int rank = ex.m.lane(); rank < ex.call.ranks; rank += Machine::kLanes) {
-    if (!ex.present(rank)) continue;
-    const auto flags = static_cast<uint32_t>(ex.peers[rank].flags);
-    max_tokens = greater(max_tokens, ex.peers[rank].tokens);
-    seen |= flags | (~flags & 0xFFU) << 16U;
-    if ((flags & kEager) == 0) seen |= (flags & kStaged) == 0 ? kInPlace : kStagedLate;
+    if (ex.present(rank)) part.add(ex.peers[rank]);
   }
-  seen = ex.m.bitwise_or(seen);
-  return {ex.m.maximum(max_tokens), seen & 0xFFU, ~(seen >> 16U) & 0xFFU, (seen & kInPlace) != 0,
-          (seen & kStagedLate) != 0};
+  return {ex.m.maximum(part.max_tokens), ex.m.bitwise_or(part.seen)};
 }
 
 }  // namespace tokenferry::protocol

@@ -1,4 +1,4 @@
-// Shares work among warps, and pipelines calls that need both the token's rank and the expert's.
+// Pipelines calls that need both the token's rank and the expert's.
 //
 // Each rank has a staging ring for its own tokens. A round takes a run of them through three stages:
 //   open   The token's rank publishes their records, and in dispatch pushes their rows.
@@ -9,61 +9,9 @@
 #pragma once
 
 #include "kernels/sync/exchange.hpp"
+#include "kernels/sync/warp_scheduler.hpp"
 
 namespace tokenferry::protocol {
-
-/// Some of a rank's warps, numbered so that neighbours lie in different blocks.
-template <class Machine>
-struct WarpScheduler {
-  int member;
-  int size;
-
-  TF_DEVICE explicit WarpScheduler(const Machine& m, int first_block = 0)
-      : member(m.warp() * (m.blocks() - first_block) + m.block() - first_block),
-        size(m.warps() * (m.blocks() - first_block)) {}
-
-  /// With few items, each is split into two to the power of this many pieces.
-  [[nodiscard]] TF_DEVICE int split(int items, Piece whole) const {
-    if (items > size / 2) return 0;
-    const int power = Machine::log2(size) - Machine::log2(items);
-    const int granules = ceil_div(whole.end - whole.begin, kGranule);
-    return lesser(items << power > size ? power - 1 : power, Machine::log2(2 * granules + 1));
-  }
-
-  /// The item that `share` gives this warp first, or -1.
-  [[nodiscard]] TF_DEVICE int first_item(int items, Piece whole) const {
-    const int item = items > 0 ? member >> split(items, whole) : 0;
-    return item < items ? item : -1;
-  }
-
-  /// Calls `work(item, piece)` for this warp's share of the items, in pieces of `whole`. `turn` rotates the
-  /// shares, so that the same warps do not get the remainder every time. With `lead_apart`, and warps to
-  /// spare, the leading piece is empty.
-  template <class Work>
-  TF_DEVICE void share(int items, Piece whole, int turn, Work work, bool lead_apart = false) const {
-    share(items, whole, turn, work, lead_apart, [this](int index, int /*tasks*/) { return index + size; });
-  }
-
-  /// The same, where `next(index, tasks)` gives the warp's task after `index`.
-  template <class Work, class Next>
-  TF_DEVICE void share(int items, Piece whole, int turn, Work work, bool lead_apart, Next next) const {
-    if (items <= 0) return;
-    const int power = split(items, whole);
-    const int tasks = items << power;
-    const int granules = ceil_div(whole.end - whole.begin, kGranule);
-    const int spare = lead_apart && power >= 2 ? 1 : 0;
-    int piece_granules = (granules + (1 << power) - 1) >> power;
-    while (piece_granules * ((1 << power) - spare) < granules) ++piece_granules;
-    const int first = turn == 0 ? member : (member + size - turn % size * (tasks % size) % size) % size;
-    TF_ROLLED
-    for (int index = first; index < tasks; index = next(index, tasks)) {
-      const int position = index & ((1 << power) - 1);
-      const int begin = whole.begin + greater(position - spare, 0) * piece_granules * kGranule;
-      const int end = position < spare ? begin : lesser(begin + piece_granules * kGranule, whole.end);
-      if (position == 0 || begin < end) work(index >> power, Piece{begin, end, position == 0});
-    }
-  }
-};
 
 /// A run of tokens and a slice of their rows.
 struct Round {
@@ -84,6 +32,11 @@ struct Round {
   [[nodiscard]] TF_DEVICE std::byte* cell(const Call& call, std::byte* record, int column) const {
     return record + (call.record.cells + int64_t{column} * cell_bytes - slice.begin);
   }
+
+  /// The row and the scales in a dispatch's record.
+  [[nodiscard]] TF_DEVICE RowRef ref(const Call& call, std::byte* record) const {
+    return {cell(call, record, 0), record + call.record.extras, call.dispatch.format.scale_bytes};
+  }
 };
 
 /// All tokens and whole rows at once, with records in the mailbox.
@@ -100,7 +53,7 @@ TF_DEVICE void end_stage(const Exchange<Machine>& ex, int counters, int64_t flag
   ex.m.sync_warp();
   // Warps are less than four rounds apart, so four counters suffice.
   const bool last = ex.m.lane() == 0 && ex.arrive(counters + round % 4, ex.m.blocks() * ex.m.warps());
-  if (ex.m.any_in_warp(last)) ex.signal(flags, round + 1);
+  if (ex.m.any_in_warp(last)) ex.signal(flags, round + 1, 0, ex.call.ranks);
   ex.m.sync_warp();
 }
 
@@ -128,14 +81,14 @@ TF_DEVICE bool run_rounds(const Exchange<Machine>& ex, const Cut* cut, int max_t
       if (cut != nullptr) end_stage(ex, kPosts, call.region.posted, step);
     }
     if (step >= 1 && step <= rounds) {
-      if (cut != nullptr && !ex.await(call.region.posted, step, kTransfer)) return false;
+      if (cut != nullptr && !ex.await(call.region.posted, step, 0, call.ranks)) return false;
       stages.serve(round(step - 1));
       if (cut != nullptr) end_stage(ex, kServes, call.region.served, step - 1);
     }
     // With nothing to close, only a slot that is about to be reused needs this wait. The next call's
     // handshake covers the last ones.
     if (step >= 2 && (Stages::kCloses || step + 1 < rounds)) {
-      if (cut != nullptr && !ex.await(call.region.served, step - 1, kTransfer)) return false;
+      if (cut != nullptr && !ex.await(call.region.served, step - 1, 0, call.ranks)) return false;
       stages.close(round(step - 2));
     }
   }

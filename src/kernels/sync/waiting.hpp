@@ -157,7 +157,7 @@ TF_DEVICE_COLD Waited wait_long(const Call& call, Wait wait) {
       if (Machine::load_acquire(&control->failed) != 0) return Waited::kFailed;
       if (peer_gave_up<Machine>(call, epoch, wait.peer, wait.phase)) return Waited::kFailed;
       uint64_t timeout = current_timeout<Machine>(*call.host, call.host->collectives);
-      if (call.report_counts != 0)
+      if (call.planning.report_counts != 0)
         timeout = lesser(timeout, Machine::load_acquire(&call.host->counts_timeout_ns));
       // A wait for this rank's own blocks outlasts theirs for a peer, which names the real cause.
       const uint64_t limit = wait.peer == call.rank ? 2 * timeout + 100 * kPatienceNs : timeout;

@@ -13,7 +13,7 @@ from tokenferry import Routing, ThreadRank
 from tokenferry._engine import Engine
 
 KIB, MIB = 1 << 10, 1 << 20
-TWO_STAGE = {"eager_bytes": 0, "small_batch_bytes": 0, "shelved_bytes": 0}
+TWO_STAGE = {"eager_bytes": 0, "small_batch_bytes": 0, "bounce_bytes": 0}
 
 # Every way must give the same bits. A list holds the settings of rank 0, 1, ... in turn.
 # Across nodes, only combine's node sums change them.
@@ -22,10 +22,10 @@ WAYS = {
     "direct": {"tuning": {"eager_bytes": 0}},
     "two_stage": {"tuning": TWO_STAGE},
     "many_rounds": {"tuning": {**TWO_STAGE, "round_bytes": 4 * KIB}},
-    "staged": {"arena_bytes": 0, "tuning": {"eager_bytes": 0, "shelved_bytes": 0}},
-    "shelved": {"arena_bytes": 0, "tuning": {"eager_bytes": 0}},
-    "some_shelved": [{"arena_bytes": 0, "tuning": {"shelved_bytes": 16 * KIB}}] * 2
-    + [{"tuning": {"shelved_bytes": 16 * KIB}}],
+    "staged": {"arena_bytes": 0, "tuning": {"eager_bytes": 0, "bounce_bytes": 0}},
+    "bounced": {"arena_bytes": 0, "tuning": {"eager_bytes": 0}},
+    "some_bounced": [{"arena_bytes": 0, "tuning": {"bounce_bytes": 16 * KIB}}] * 2
+    + [{"tuning": {"bounce_bytes": 16 * KIB}}],
     "staged_two_stage": {"arena_bytes": 0, "tuning": {**TWO_STAGE, "round_bytes": 4 * KIB}},
     "some_staged": [{"tuning": TWO_STAGE}, {"arena_bytes": 0, "tuning": TWO_STAGE}, {"tuning": TWO_STAGE}],
     "small_staging": {"arena_bytes": 0, "staging_bytes": 64 * KIB, "tuning": TWO_STAGE},

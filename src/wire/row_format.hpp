@@ -1,0 +1,88 @@
+// What a dispatched row is on the wire, and the scale arithmetic of the casts.
+#pragma once
+
+#include <cstring>
+
+#include "tokenferry/transfer.hpp"
+#include "wire/portable.hpp"
+
+namespace tokenferry::protocol {
+
+/// The kernels are compiled once for each.
+enum class Encoding : std::uint8_t { kVerbatim, kE4m3 };
+
+enum class ScaleType : std::uint8_t {
+  kOpaque,  // The caller's, of any size, if it has any.
+  kFloat32,
+  kPowerOfTwo,  // As a float32.
+  kUe8m0,       // The exponent of such a scale, four to a word.
+};
+
+/// The channels that share a scale in E4M3, as FP8 GEMMs expect.
+inline constexpr int kCastGroup = 128;
+/// The most channels that a machine casts at a time: 32 registers of each lane.
+inline constexpr int kCastChunk = 2048;
+
+template <class To, class From>
+TF_SHARED To same_bits(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  std::memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+struct RowFormat {
+  Encoding encoding;
+  ScaleType scale_type;
+  int32_t source_bits;  // Of an element of the input.
+  int32_t element_bits;
+  int32_t scale_block;  // Channels per stored scale, where the engine makes them.
+  int32_t scale_bytes;
+
+  static RowFormat verbatim(int element_bits, int scale_bytes) {
+    return {Encoding::kVerbatim, ScaleType::kOpaque, element_bits, element_bits, 0, scale_bytes};
+  }
+
+  static RowFormat of(Cast cast) {
+    if (cast == Cast::kFp8Ue8m0) return {Encoding::kE4m3, ScaleType::kUe8m0, 16, 8, 4 * kCastGroup, 4};
+    return {Encoding::kE4m3,
+            cast == Cast::kFp8 ? ScaleType::kFloat32 : ScaleType::kPowerOfTwo,
+            16,
+            8,
+            kCastGroup,
+            4};
+  }
+
+  [[nodiscard]] TF_SHARED int source_bytes(int channels) const { return channels * source_bits / 8; }
+  [[nodiscard]] TF_SHARED int bytes(int channels) const { return channels * element_bits / 8; }
+  /// The stored scales of a cast row's first `channels`. Both divisions are by constants, and so are shifts.
+  [[nodiscard]] TF_SHARED int scales(int channels) const {
+    return scale_block == kCastGroup ? ceil_div(channels, kCastGroup) : ceil_div(channels, 4 * kCastGroup);
+  }
+};
+
+struct GroupScale {
+  float multiplier;
+  uint32_t stored;  // The bits of a float32 scale.
+
+  TF_SHARED static GroupScale of(float largest, ScaleType type) {
+    constexpr float kE4m3Max = 448.0F;
+    largest = greater(largest, 1e-4F);
+    const auto bits = same_bits<uint32_t>(largest * (1.0F / kE4m3Max));
+    if (type == ScaleType::kFloat32) return {kE4m3Max / largest, bits};
+    // The bound keeps the multiplier a normal number when the input is infinite.
+    const uint32_t exponent = lesser((bits + 0x7FFFFFU) >> 23U, 253U);
+    return {same_bits<float>((254U - exponent) << 23U), exponent << 23U};
+  }
+
+  /// Writes this scale as the `group`th of a chunk.
+  TF_SHARED void store(uint32_t* scales, int group, ScaleType type) const {
+    if (type == ScaleType::kUe8m0) {
+      reinterpret_cast<std::uint8_t*>(scales)[group] = static_cast<std::uint8_t>(stored >> 23U);
+    } else {
+      scales[group] = stored;
+    }
+  }
+};
+
+}  // namespace tokenferry::protocol
