@@ -20,7 +20,7 @@ class Combiner {
         call_(turn.new_call(protocol::kCombine)) {}
 
   Combined run(const Tensor& given) {
-    const int blocks = turn_.blocks(options_);
+    const int budget = turn_.blocks(options_);
     plan_.describe(call_);
     describe_transfer(turn_, options_, call_);
     check_.device("x", given);
@@ -45,8 +45,9 @@ class Combiner {
         call_);
     describe_origins();
     Engine& engine = turn_.engine;
-    protocol::offer(call_, engine.settings,
-                    {engine.net_context.has_value(), engine.in_arena(x), plan_.max_tokens, blocks});
+    const int blocks = protocol::offer(
+        call_, engine.settings,
+        {engine.net_context.has_value(), engine.in_arena(x), plan_.exact, plan_.max_tokens, budget});
 
     Combined result;
     Outputs outputs;

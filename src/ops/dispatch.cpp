@@ -60,8 +60,8 @@ class Dispatcher {
       describe_routing(call, *choices, options_.add_counts);
     }
     if (made != nullptr && own_layout) made->origins = result.origins;
-    describe_outputs(call, rows, result);
-    result.ticket = turn_.run(call, blocks_, options_.split);
+    const int blocks = describe_outputs(call, rows, result);
+    result.ticket = turn_.run(call, blocks, options_.split);
     return result;
   }
 
@@ -157,7 +157,8 @@ class Dispatcher {
                       {"origins", Tensor::dense(nullptr, kInt32, {2, rows.count}, device), shared});
   }
 
-  void describe_outputs(Call& call, const ReceivedRows& rows, const Dispatched& result) const {
+  /// Returns the blocks of the call.
+  int describe_outputs(Call& call, const ReceivedRows& rows, const Dispatched& result) const {
     Engine& engine = turn_.engine;
     bool reachable = true;
     const auto place = [&](const Tensor& tensor) {
@@ -184,8 +185,9 @@ class Dispatcher {
     target.mask_weights = options_.mask_weights ? 1 : 0;
     target.layout_rows = static_cast<int>(rows.count);
     if (options_.sources) call.header.flags |= protocol::kWantsSources;
-    protocol::offer(call, engine.settings,
-                    {engine.net_context.has_value(), reachable, plan_.max_tokens, blocks_});
+    return protocol::offer(
+        call, engine.settings,
+        {engine.net_context.has_value(), reachable, plan_.exact, plan_.max_tokens, blocks_});
   }
 
   Engine::Turn& turn_;

@@ -57,7 +57,7 @@ void offer_combine(Call& call, const Thresholds& thresholds, const Circumstances
 
 }  // namespace
 
-void offer(Call& call, const Thresholds& thresholds, const Circumstances& circumstances) {
+int offer(Call& call, const Thresholds& thresholds, const Circumstances& circumstances) {
   call.small_batch_tokens =
       static_cast<int>(std::min<int64_t>(thresholds.small_batch_bytes / call.row_bytes, kMaxRows));
   if (call.header.fingerprint.mailbox != 0) {
@@ -67,6 +67,7 @@ void offer(Call& call, const Thresholds& thresholds, const Circumstances& circum
   } else {
     offer_dispatch(call, thresholds, circumstances);
   }
+  return circumstances.blocks;
 }
 
 }  // namespace tokenferry::protocol

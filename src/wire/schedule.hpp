@@ -27,12 +27,13 @@ struct Thresholds {
 struct Circumstances {
   bool across_nodes;
   bool reachable;  // Peers can reach a dispatch's outputs, or a combine's input, in place.
+  bool exact_plan;
   std::optional<int64_t> max_tokens;
-  int blocks;
+  int blocks;  // The budget.
 };
 
-/// Completes a dispatch or a combine whose arguments and records have been described.
-void offer(Call& call, const Thresholds& thresholds, const Circumstances& circumstances);
+/// Completes a dispatch or a combine whose arguments and records have been described. Returns its blocks.
+[[nodiscard]] int offer(Call& call, const Thresholds& thresholds, const Circumstances& circumstances);
 
 /// All that a schedule needs of the headers. Lanes gather it in parts, which they join with `max` and `|`.
 struct Consensus {

@@ -122,7 +122,7 @@ void go_direct(GroupOptions& options) { options.tuning = {{"eager_bytes", 0}}; }
 
 void use_two_stages(GroupOptions& options) {
   options.tuning = {
-      {"eager_bytes", 0}, {"small_batch_bytes", 0}, {"round_bytes", 20'000}, {"shelved_bytes", 0}};
+      {"eager_bytes", 0}, {"small_batch_bytes", 0}, {"round_bytes", 20'000}, {"bounce_bytes", 0}};
 }
 
 constexpr std::array kWays{
@@ -134,7 +134,7 @@ constexpr std::array kWays{
           use_two_stages(options);
           if (options.rank == 1) options.arena_bytes = 0;
         }},
-    Way{"one_rank_shelved", false,
+    Way{"one_rank_bounced", false,
         [](GroupOptions& options) {
           if (options.rank == 1) options.arena_bytes = 0;
         }},
@@ -143,7 +143,7 @@ constexpr std::array kWays{
           go_direct(options);
           options.arena_bytes = 0;
           options.staging_bytes = 36 << 10;
-          options.tuning["shelved_bytes"] = 0;
+          options.tuning["bounce_bytes"] = 0;
           options.sms = 2;
         }},
     Way{"split", true, [](GroupOptions& options) { options.mailbox_bytes = 64 << 20; }},
