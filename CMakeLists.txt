@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)  # Earlier ones do not ask nvcc for C++20.
 project(tokenferry VERSION 0.1.0 LANGUAGES CXX)
 
 set(TOKENFERRY_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for wherever nvcc is found")
@@ -27,8 +27,16 @@ include(cmake/Ucx.cmake)
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/base/*.cpp src/wire/*.cpp src/backend/cpu/*.cpp src/runtime/*.cpp src/ops/*.cpp src/extras/*.cpp)
-add_library(tokenferry STATIC ${sources} src/net/network.cpp src/net/proxy.cpp src/net/row_service.cpp)
+if(TOKENFERRY_PYTHON)
+  set(BUILD_SHARED_LIBS OFF)  # The wheel holds the module alone.
+endif()
+add_library(tokenferry ${sources} src/net/network.cpp src/net/proxy.cpp src/net/row_service.cpp)
 add_library(tokenferry::tokenferry ALIAS tokenferry)
+set_target_properties(tokenferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+if(BUILD_SHARED_LIBS)
+  # Its copy of the CUDA runtime must stay apart from the program's.
+  target_link_options(tokenferry PRIVATE LINKER:--exclude-libs,ALL)
+endif()
 target_compile_features(tokenferry PUBLIC cxx_std_20)
 target_include_directories(tokenferry
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
@@ -73,4 +81,14 @@ if(TOKENFERRY_TESTS)
   add_executable(plan_growth benchmarks/plan_growth.cpp)
   target_include_directories(plan_growth PRIVATE src)
   target_link_libraries(plan_growth PRIVATE tokenferry)
+endif()
+
+# Parsing these is half of a file's time. Other builds go without, and so still find a missing include.
+if(TOKENFERRY_SANITIZE AND NOT TOKENFERRY_WITH_CUDA)
+  set(headers <algorithm> <atomic> <chrono> <condition_variable> <functional> <map> <memory> <mutex> <span> <sstream> <thread>)
+  target_precompile_headers(tokenferry PRIVATE ${headers})
+  set_property(SOURCE src/backend/cpu/rows.cpp PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+  if(TOKENFERRY_TESTS)
+    target_precompile_headers(tokenferry_tests PRIVATE ${headers} <gtest/gtest.h>)
+  endif()
 endif()
