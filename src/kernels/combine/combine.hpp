@@ -9,8 +9,7 @@ namespace tokenferry::protocol {
 template <class Machine, Element kElement>
 class Combine {
  public:
-  TF_DEVICE explicit Combine(Exchange<Machine>& ex)
-      : ex_(ex), m_(ex.m), call_(ex.call), token_(ex), experts_(ex, token_) {}
+  TF_DEVICE explicit Combine(Exchange<Machine>& ex) : ex_(ex), m_(ex.m), call_(ex.call), token_(ex) {}
 
   TF_DEVICE void run() {
     const bool eager = (call_.header.flags & kEager) != 0;
@@ -28,9 +27,9 @@ class Combine {
       m_.sync_block();
       m_.set_streaming(true);
       if (eager) {
-        experts_.fill_mailboxes([](int /*rank*/) { return true; });
+        experts().fill_mailboxes([](int /*rank*/) { return true; });
       } else {
-        experts_.fill_bounce_buffer();
+        experts().fill_bounce_buffer();
       }
       announce(ex_, m_.blocks());
     }
@@ -54,7 +53,7 @@ class Combine {
     if (!schedule_.in_rounds || way == kMailbox) return;
     const bool only_sums = way == kInPlace && ex_.agreed.value_width == 0;
     share_remote_tokens(ex_, round, {false, only_sums ? 2 : 1}, [&](int source, int item, Piece piece) {
-      experts_.answer(schedule_, round, source, round.record(ex_.base(source), item), piece);
+      experts().answer(schedule_, round, source, round.record(ex_.base(source), item), piece);
     });
   }
 
@@ -63,6 +62,10 @@ class Combine {
   }
 
  private:
+  // Not a member: nvcc cannot keep an object that points into itself in registers, and may never finish
+  // trying.
+  TF_DEVICE ExpertSide<Machine, kElement> experts() { return {ex_, token_}; }
+
   TF_DEVICE bool transfer() {
     schedule_ = Schedule::of_combine(call_, consensus_of(ex_));
     m_.set_streaming(schedule_.streaming);
@@ -73,7 +76,7 @@ class Combine {
   Machine& m_;
   const Call& call_;
   TokenRoutes<Machine> token_;
-  ExpertSide<Machine, kElement> experts_;
+
   Schedule schedule_{};
 };
 

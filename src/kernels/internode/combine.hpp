@@ -12,13 +12,7 @@ template <class Machine, Element kElement>
 class Combine {
  public:
   TF_DEVICE Combine(Exchange<Machine>& ex, const NetContext& context)
-      : ex_(ex),
-        m_(ex.m),
-        call_(ex.call),
-        agreed_(ex.agreed),
-        token_(ex),
-        experts_(ex, token_),
-        link_(ex, context) {}
+      : ex_(ex), m_(ex.m), call_(ex.call), agreed_(ex.agreed), token_(ex), link_(ex, context) {}
 
   TF_DEVICE void run() {
     const bool by_mail = agreed_.mailbox != 0;
@@ -28,7 +22,7 @@ class Combine {
     if ((call_.half & kSend) != 0) {
       link_.prepare();
       if (m_.block() == 0) write_header(ex_, verdict_on_rows(ex_));
-      if (by_mail) experts_.fill_mailboxes([this](int rank) { return link_.context.local(rank); });
+      if (by_mail) experts().fill_mailboxes([this](int rank) { return link_.context.local(rank); });
       if (by_mail || m_.block() == 0) announce(ex_, by_mail ? m_.blocks() : 1);
       succeeded = link_.send_header([this] { pack_mail(); });
     }
@@ -41,12 +35,16 @@ class Combine {
   }
 
  private:
+  // Not a member: nvcc cannot keep an object that points into itself in registers, and may never finish
+  // trying.
+  TF_DEVICE ExpertSide<Machine, kElement> experts() { return {ex_, token_}; }
+
   [[nodiscard]] TF_DEVICE std::byte* mailed_row(std::byte* record) const {
     return record + sizeof(Label) + round_up(4 * agreed_.value_width, kRecordAlignment);
   }
 
   TF_DEVICE void pack_mail() {
-    experts_.share_returning_rows({0, 0}, [&](int row, int rank, int token, int column, Piece /*piece*/) {
+    experts().share_returning_rows({0, 0}, [&](int row, int rank, int token, int column, Piece /*piece*/) {
       if (link_.context.local(rank)) return;
       std::byte** claimed = &at<RowRef>(token_.operands, 0)[1].row;
       m_.sync_warp();
@@ -95,7 +93,7 @@ class Combine {
   const Call& call_;
   const Fingerprint& agreed_;
   TokenRoutes<Machine> token_;
-  ExpertSide<Machine, kElement> experts_;
+
   const Link<Machine> link_;
 };
 
