@@ -8,16 +8,23 @@
 #include <optional>
 #include <string>
 
-#include "base/checks.hpp"
 #include "tensors.hpp"
+#include "tokenferry/unstable.hpp"
 
 namespace tokenferry::bindings {
 
+/// Python finds an attribute quickly by a string that it has interned. The string lives for good.
+inline nanobind::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+inline std::string type_of(nanobind::handle value) { return nanobind::type_name(value.type()).c_str(); }
+
 class Reader {
  public:
-  explicit Reader(const char* operation) : operation_(operation), check_(operation, kCpu) {}
+  explicit Reader(const char* operation) : operation_(operation) {}
 
-  [[nodiscard]] const Checker& check() const { return check_; }
+  [[noreturn]] void refuse(const char* name, const std::string& reason) const {
+    unstable::refuse(operation_, name, reason);
+  }
 
   [[nodiscard]] Tensor tensor(const char* name, nanobind::handle value) const {
     return view(operation_, name, value);
@@ -30,7 +37,7 @@ class Reader {
     std::int64_t result = 0;
     if (index.is_valid() && nanobind::try_cast(index, result)) return result;
     PyErr_Clear();
-    check_.fail(name, " is ", shown(value), "; expected a 64-bit integer");
+    expected(name, value, "a 64-bit integer");
   }
 
   [[nodiscard]] std::optional<std::int64_t> optional_integer(const char* name, nanobind::handle value) const {
@@ -40,31 +47,36 @@ class Reader {
 
   [[nodiscard]] double number(const char* name, nanobind::handle value) const {
     double result = 0;
-    if (!nanobind::try_cast(value, result)) check_.fail(name, " is ", shown(value), "; expected a number");
+    if (!nanobind::try_cast(value, result)) expected(name, value, "a number");
     return result;
+  }
+
+  [[nodiscard]] Layout layout(nanobind::handle value) const {
+    return static_cast<Layout>(choice("layout", value, {"by_token", "by_expert"}));
+  }
+
+  [[nodiscard]] Cast cast(nanobind::handle value) const {
+    if (value.is_none()) return Cast::kNone;
+    return static_cast<Cast>(1 + choice("cast", value, {"fp8", "fp8_pow2", "fp8_ue8m0"}));
+  }
+
+  [[nodiscard]] Order order(nanobind::handle value) const {
+    return static_cast<Order>(choice("order", value, {"rank", "column"}));
+  }
+
+  /// Reads a Python `Routing`. `experts` takes the place of its own.
+  [[nodiscard]] Routing routing(nanobind::handle value, const Tensor& experts = {}) const;
+
+ private:
+  [[noreturn]] void expected(const char* name, nanobind::handle value, const std::string& what) const {
+    refuse(name, std::string("is ") + nanobind::repr(value).c_str() + "; expected " + what);
   }
 
   /// Returns the position of a string among `choices`.
   [[nodiscard]] int choice(const char* name, nanobind::handle value,
-                           std::initializer_list<const char*> choices) const {
-    int position = 0;
-    for (const char* candidate : choices) {
-      if (nanobind::isinstance<nanobind::str>(value) &&
-          PyUnicode_CompareWithASCIIString(value.ptr(), candidate) == 0) {
-        return position;
-      }
-      ++position;
-    }
-    std::string names;
-    for (const char* candidate : choices) names += text(names.empty() ? "'" : " or '", candidate, "'");
-    check_.fail(name, " is ", shown(value), "; expected ", names);
-  }
-
- private:
-  static std::string shown(nanobind::handle value) { return nanobind::repr(value).c_str(); }
+                           std::initializer_list<const char*> choices) const;
 
   const char* operation_;
-  Checker check_;
 };
 
 }  // namespace tokenferry::bindings

@@ -1,24 +1,22 @@
-// The collective calls. Arguments are positional, in the order that python/tokenferry/_engine.py passes them.
-#include <algorithm>
-#include <string_view>
+// The calls that have outputs. Python asks what they need, allocates it, and runs them.
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
-#include "arguments.hpp"
 #include "module.hpp"
-#include "runtime/engine.hpp"
+#include "options.hpp"
 
 namespace nb = nanobind;
 
 namespace tokenferry::bindings {
 namespace {
 
-/// Python finds a string quickly if it has seen that very object before. `literal` must be one.
-nb::handle interned(const char* literal) {
-  static std::unordered_map<const char*, nb::handle> strings;
-  nb::handle& string = strings[literal];
-  if (!string.is_valid()) string = PyUnicode_InternFromString(literal);
-  return string;
+/// `literal` must be one, since its address is the key.
+nb::handle key_of(const char* literal) {
+  static std::unordered_map<const char*, nb::handle> keys;
+  nb::handle& key = keys[literal];
+  if (!key.is_valid()) key = interned(literal);
+  return key;
 }
 
 nb::object as_tuple(const std::array<std::int64_t, Tensor::kMaxDims>& values, int count) {
@@ -26,189 +24,175 @@ nb::object as_tuple(const std::array<std::int64_t, Tensor::kMaxDims>& values, in
   return count == 2 ? nb::make_tuple(values[0], values[1]) : nb::make_tuple(values[0], values[1], values[2]);
 }
 
-/// Calls `callback(names, specs, shared)`, where a spec is a shape, strides and a dtype, and the first
-/// `shared` are for peers to write to. Rows and scales are opaque, and may keep the dtype of `x` and
-/// `scales`.
-void allocate(std::span<OutputRequest> requests, nb::handle callback, nb::handle x, nb::handle scales) {
-  const nb::gil_scoped_acquire acquire;
-  std::vector<OutputRequest*> sorted;
-  sorted.reserve(requests.size());
-  for (OutputRequest& request : requests) sorted.push_back(&request);
-  const auto unshared = std::ranges::partition(sorted, [](const auto* request) { return request->shared; });
-  nb::list names;
-  nb::list specs;
-  for (const OutputRequest* request : sorted) {
-    const Tensor& tensor = request->tensor;
-    nb::object dtype = nb::borrow(known_dtype(tensor.dtype));
-    if (!dtype.is_valid())
-      dtype = (std::string_view(request->name) == "scales" ? scales : x).attr(interned("dtype"));
-    names.append(interned(request->name));
-    specs.append(
-        nb::make_tuple(as_tuple(tensor.shape, tensor.dims), as_tuple(tensor.strides, tensor.dims), dtype));
-  }
-  const auto addresses = nb::cast<nb::list>(callback(names, specs, unshared.begin() - sorted.begin()));
-  for (std::size_t index = 0; index < sorted.size(); ++index) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    sorted[index]->tensor.data = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(addresses[index]));
-  }
-}
-
-/// Takes the arguments one after another.
-class Arguments : public Reader {
+/// A prepared call as Python holds it. Leaving its `with` block drops it, done or not.
+class BoundCall {
  public:
-  Arguments(const char* operation, const nb::args& arguments) : Reader(operation), arguments_(arguments) {}
+  BoundCall(const char* operation, BoundGroup& group, nb::handle route, const nb::dict& given)
+      : read(operation),
+        operation_(operation),
+        group_(nb::find(group)),
+        route_(nb::borrow(route)),
+        given_(given) {
+    static const nb::handle kNames = interned("names");
+    if (const nb::handle names = PyDict_GetItem(given.ptr(), kNames.ptr()); names.is_valid())
+      names_ = nb::cast<const unstable::Names*>(names);
+  }
+  BoundCall(const BoundCall&) = delete;
+  BoundCall& operator=(const BoundCall&) = delete;
+  ~BoundCall() { drop(); }
 
-  nb::handle next() { return arguments_[position_++]; }
-  Tensor next_tensor(const char* name) { return tensor(name, next()); }
-  bool next_flag() { return flag(next()); }
+  [[nodiscard]] unstable::NameScope in_callers_words() const { return unstable::NameScope(names_); }
 
-  std::optional<Layout> next_layout() {
-    const nb::handle value = next();
-    if (value.is_none()) return {};
-    return layout(value);
+  /// The result lives as long as this call.
+  template <class Arguments>
+  const Arguments& arguments(std::uintptr_t stream) {
+    static const Keywords<Arguments> kKeywords = keywords_of<Arguments>();
+    const auto arguments = std::make_shared<Arguments>();
+    arguments->stream = as_stream(stream);
+    kKeywords.read(read, given_, *arguments);
+    arguments_ = arguments;
+    return *arguments;
   }
 
-  /// Where a call has rows and scales, they are its first argument and the one after the allocator.
-  Allocator next_allocator() {
-    const nb::handle callback = next();
-    const nb::handle x = arguments_[0];
-    const nb::handle scales = arguments_[position_];
-    return [=](std::span<OutputRequest> requests) { allocate(requests, callback, x, scales); };
+  template <class Prepare>
+  void prepare(const Prepare& prepare) {
+    const nb::gil_scoped_release release;
+    call_ = prepare();
   }
 
-  [[nodiscard]] Routing routing(nb::handle object) const {
-    if (!nb::hasattr(object, interned("expert_stride"))) {
-      check().fail("plan is a ", nb::type_name(object.type()).c_str(), "; expected a Routing or a Plan");
+  /// The shape, strides and dtype of the next step's outputs: those for the arena, and the others.
+  nb::tuple specs() {
+    nb::list shared;
+    nb::list ordinary;
+    for (const OutputRequest& request : call().outputs()) {
+      const Tensor& tensor = request.tensor;
+      (in_arena(request) ? shared : ordinary)
+          .append(nb::make_tuple(as_tuple(tensor.shape, tensor.dims), as_tuple(tensor.strides, tensor.dims),
+                                 dtype_of(request)));
     }
-    const auto field = [&](const char* name) { return nb::getattr(object, interned(name)); };
-    const auto optional = [&](const char* name) { return optional_integer(name, field(name)); };
-    return {tensor("routing.experts", field("experts")),
-            optional("num_experts"),
-            layout(field("layout")),
-            integer("alignment", field("alignment")),
-            optional("capacity"),
-            optional("expert_stride"),
-            optional("max_tokens"),
-            optional("top_k")};
+    return nb::make_tuple(shared, ordinary);
   }
 
-  void finish_call(CallOptions& options) {
-    options.sms = optional_integer("sms", next());
-    options.stream = as_stream(nb::cast<std::uintptr_t>(next()));
+  /// Takes one tensor for each of those specs, in their order. Returns whether the call is done.
+  bool run(const nb::list& tensors) {
+    std::size_t next = 0;
+    for (const bool shared : {true, false}) {
+      for (OutputRequest& request : call().outputs()) {
+        if (in_arena(request) != shared) continue;
+        const nb::handle tensor = PyList_GetItem(tensors.ptr(), static_cast<Py_ssize_t>(next++));
+        if (!tensor.is_valid()) throw nb::python_error();
+        request.tensor.data = view(operation_, request.name, tensor).data;
+        outputs[key_of(request.name)] = tensor;
+      }
+    }
+    const auto scope = in_callers_words();
+    const nb::gil_scoped_release release;
+    if (!call_->run()) return false;
+    plan = std::move(call_->new_plan);
+    ticket = call_->ticket;
+    call_.reset();
+    return true;
   }
 
-  void finish_transfer(TransferOptions& options) {
-    options.wait_cycles = next_tensor("wait_cycles");
-    options.crossed_bytes = next_tensor("crossed_bytes");
-    options.mailbox = next_flag();
-    options.split = next_flag();
-    finish_call(options);
+  void drop() {
+    if (!call_) return;
+    const nb::gil_scoped_release release;
+    call_.reset();
   }
+
+  const Reader read;
+  Routing routing;
+  bool uses_arena = true;
+  nb::dict outputs;
+  std::optional<Plan> plan;
+  std::int64_t ticket = 0;
 
  private:
-  [[nodiscard]] Layout layout(nb::handle value) const {
-    return static_cast<Layout>(choice("layout", value, {"by_token", "by_expert"}));
+  unstable::PreparedCall& call() {
+    if (!call_) read.refuse("the call", "has ended");
+    return *call_;
   }
 
-  const nb::args& arguments_;
-  std::size_t position_ = 0;
+  [[nodiscard]] bool in_arena(const OutputRequest& request) const { return request.shared && uses_arena; }
+
+  /// Rows and scales are opaque, and may keep the dtype of the input with their name.
+  [[nodiscard]] nb::object dtype_of(const OutputRequest& request) const {
+    static const nb::handle kDtype = interned("dtype");
+    const nb::handle known = known_dtype(request.tensor.dtype);
+    return known.is_valid() ? nb::borrow(known) : nb::getattr(given_[key_of(request.name)], kDtype);
+  }
+
+  const char* operation_;
+  // What `call_` refers to.
+  nb::object group_;
+  nb::object route_;
+  nb::dict given_;
+  std::shared_ptr<void> arguments_;
+  const unstable::Names* names_ = nullptr;
+  unstable::Prepared call_;
 };
 
-Plan plan(BoundGroup& self, const nb::args& given) {
-  Arguments arguments("plan", given);
-  const Routing routing = arguments.routing(arguments.next());
-  PlanOptions options;
-  options.allocate = arguments.next_allocator();
-  options.add_counts = arguments.next_tensor("add_counts");
-  arguments.finish_call(options);
-  const nb::gil_scoped_release release;
-  return self.group.plan(routing, options);
+void plan(Group& group, BoundCall& call, nb::handle routing, std::uintptr_t stream) {
+  call.routing = call.read.routing(routing);
+  const auto& options = call.arguments<PlanArguments>(stream);
+  call.prepare([&] { return unstable::prepare_plan(group, call.routing, options); });
 }
 
-nb::tuple dispatch(BoundGroup& self, const nb::args& given) {
-  Arguments arguments("dispatch", given);
-  const Tensor x = arguments.next_tensor("x");
-  const nb::handle routed = arguments.next();
-  DispatchOptions options;
-  options.allocate = arguments.next_allocator();
-  options.scales = arguments.next_tensor("scales");
-  options.weights = arguments.next_tensor("weights");
-  options.aux_weights = arguments.next_tensor("aux_weights");
-  if (const nb::handle cast = arguments.next(); !cast.is_none()) {
-    options.cast = static_cast<Cast>(1 + arguments.choice("cast", cast, {"fp8", "fp8_pow2", "fp8_ue8m0"}));
-  }
-  options.column_major_scales = arguments.next_flag();
-  options.zero_padding = arguments.next_flag();
-  options.zero_tail = arguments.next_flag();
-  options.layout = arguments.next_layout();
-  options.ids = arguments.next_flag();
-  options.mask_weights = arguments.next_flag();
-  options.sources = arguments.next_flag();
-  options.source_stride = arguments.integer("source_stride", arguments.next());
-  options.origins = arguments.next_flag();
-  options.out = arguments.next_tensor("out");
-  options.scatter_out = arguments.next_tensor("scatter_out");
-  options.add_counts = arguments.next_tensor("add_counts");
-  options.hybrid = arguments.next_flag();
-  arguments.finish_transfer(options);
-
-  const auto run = [&](const auto& plan) {
-    const nb::gil_scoped_release release;
-    return self.group.dispatch(x, plan, options);
+void dispatch(Group& group, BoundCall& call, nb::handle route, std::uintptr_t stream) {
+  const auto& given = call.arguments<DispatchArguments>(stream);
+  call.uses_arena = given.arena_outputs;
+  const auto prepare = [&](const auto& plan) {
+    call.prepare([&] { return unstable::prepare_dispatch(group, given.x, plan, given); });
   };
-  if (nb::isinstance<Plan>(routed))
-    return nb::make_tuple(nb::none(), run(nb::cast<const Plan&>(routed)).ticket);
-  Dispatched result = run(arguments.routing(routed));
-  return nb::make_tuple(std::move(result.plan), result.ticket);
+  if (nb::isinstance<Plan>(route)) return prepare(nb::cast<const Plan&>(route));
+  call.routing = call.read.routing(route);
+  prepare(call.routing);
 }
 
-std::int64_t combine(BoundGroup& self, const nb::args& given) {
-  Arguments arguments("combine", given);
-  const Tensor x = arguments.next_tensor("x");
-  const auto& plan = nb::cast<const Plan&>(arguments.next());
-  CombineOptions options;
-  options.allocate = arguments.next_allocator();
-  options.weights = arguments.next_tensor("weights");
-  const auto biases = nb::cast<nb::tuple>(arguments.next());
-  arguments.check().require(biases.size() <= options.bias.size(), "bias has ", biases.size(),
-                            " tensors; the limit is 2");
-  for (std::size_t index = 0; index < biases.size(); ++index)
-    options.bias.at(index) = arguments.tensor("bias", biases[index]);
-  options.values = arguments.next_tensor("values");
-  options.sum_values = arguments.next_flag();
-  options.order = static_cast<Order>(arguments.choice("order", arguments.next(), {"rank", "column"}));
-  options.partial_sums = arguments.next_flag();
-  if (const nb::handle node_sums = arguments.next(); !node_sums.is_none())
-    options.node_sums = Arguments::flag(node_sums);
-  options.active = arguments.next_tensor("active");
-  options.layout = arguments.next_layout();
-  options.out = arguments.next_tensor("out");
-  arguments.finish_transfer(options);
-  const nb::gil_scoped_release release;
-  return self.group.combine(x, plan, options).ticket;
+void combine(Group& group, BoundCall& call, nb::handle route, std::uintptr_t stream) {
+  if (!nb::isinstance<Plan>(route))
+    call.read.refuse(
+        "plan", std::string("is a ") + nb::str(route.type().attr("__name__")).c_str() + "; expected a Plan");
+  const auto& plan = nb::cast<const Plan&>(route);
+  const auto& given = call.arguments<CombineArguments>(stream);
+  call.prepare([&] { return unstable::prepare_combine(group, given.x, plan, given); });
+}
+
+void count_routing(Group& group, BoundCall& call, nb::handle ids, std::uintptr_t stream) {
+  call.routing.experts = call.read.tensor("ids", ids);
+  const auto& given = call.arguments<CountArguments>(stream);
+  call.prepare(
+      [&] { return unstable::prepare_count(group, call.routing.experts, given.num_experts, given); });
+}
+
+void bind_call(nb::class_<BoundGroup>& group, const char* operation,
+               void (*prepare)(Group&, BoundCall&, nb::handle, std::uintptr_t)) {
+  const auto start = [=](BoundGroup& self, nb::handle route, const nb::dict& options, std::uintptr_t stream) {
+    auto call = std::make_unique<BoundCall>(operation, self, route, options);
+    const auto scope = call->in_callers_words();
+    prepare(self.group, *call, route, stream);
+    return call.release();
+  };
+  group.def(operation, start, nb::arg().none(), nb::arg(), nb::arg(), nb::rv_policy::take_ownership);
 }
 
 }  // namespace
 
-void bind_calls(nb::class_<BoundGroup>& group) {
-  group.def("plan", plan)
-      .def("dispatch", dispatch)
-      .def("combine", combine)
-      .def(
-          "receive",
-          [](BoundGroup& self, std::int64_t ticket, std::uintptr_t stream) {
-            self.group.receive(ticket, as_stream(stream));
-          },
-          WithoutGil())
-      .def(
-          "barrier", [](BoundGroup& self, std::uintptr_t stream) { self.group.barrier(as_stream(stream)); },
-          WithoutGil())
-      .def(
-          "reject",
-          [](BoundGroup& self, std::uintptr_t stream) {
-            const Engine::Turn unused(self.group.engine(), "reject", as_stream(stream));
-          },
-          WithoutGil());
+void bind_calls(nb::module_& module, nb::class_<BoundGroup>& group) {
+  nb::class_<BoundCall>(module, "Call")
+      .def("__enter__", [](nb::handle self) { return self; })
+      .def("__exit__", [](BoundCall& self, const nb::args&) { self.drop(); })
+      .def("specs", &BoundCall::specs)
+      .def("run", &BoundCall::run)
+      .def_ro("outputs", &BoundCall::outputs)
+      .def_ro("ticket", &BoundCall::ticket)
+      .def_prop_ro("plan", [](const BoundCall& self) {
+        return self.plan ? nb::cast(*self.plan, nb::rv_policy::copy) : nb::none();
+      });
+  bind_call(group, "plan", plan);
+  bind_call(group, "dispatch", dispatch);
+  bind_call(group, "combine", combine);
+  bind_call(group, "count_routing", count_routing);
 }
 
 }  // namespace tokenferry::bindings

@@ -1,11 +1,12 @@
-// A group's life and state. Its collective calls are in calls.cpp.
+// A group's life and state. The calls that have outputs are in calls.cpp.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <utility>
+
 #include "arguments.hpp"
 #include "module.hpp"
-#include "ops/operands.hpp"
 
 namespace nb = nanobind;
 
@@ -49,37 +50,14 @@ void construct(BoundGroup* self, const nb::args& arguments) {
   new (self) BoundGroup(options);
 }
 
-void count_routing(BoundGroup& self, nb::handle ids, nb::handle per_rank, nb::handle per_expert,
-                   nb::handle in_rank, std::uintptr_t stream) {
-  const char* operation = "count_routing";
-  const Checker check(operation, self.group.device());
-  const int ranks = self.group.size();
-  const Tensor choices = view(operation, "topk_idx", ids);
-  check.tensor("topk_idx", choices, {kInt32, kInt64}, {Checker::kAny, Checker::kAny});
-  check.range("the number of tokens", choices.shape[0], 0, kMaxRows);
-  check.range("top_k", choices.shape[1], 0, kMaxTopK);
-  const auto output = [&](const char* name, nb::handle given, DType dtype,
-                          std::initializer_list<std::int64_t> shape) {
-    Tensor tensor = view(operation, name, given);
-    check.tensor(name, tensor, {dtype}, shape);
-    check.dense(name, tensor);
-    return tensor;
-  };
-  const Tensor experts = output("per_expert", per_expert, kInt32, {Checker::kAny});
-  check.range("num_experts", experts.shape[0], 1, kMaxExperts);
-  const protocol::RoutingCounts counting{
-      matrix_of(choices),
-      choices.dtype.bytes(),
-      static_cast<int>(choices.shape[0]),
-      static_cast<int>(choices.shape[1]),
-      static_cast<int>(experts.shape[0]),
-      ranks,
-      protocol::Placement::of(static_cast<int>(experts.shape[0]), ranks),
-      experts.as<std::int32_t>(),
-      output("per_rank", per_rank, kInt32, {ranks}).as<std::int32_t>(),
-      output("in_rank", in_rank, kBool, {choices.shape[0], ranks}).as<std::uint8_t>()};
+void mask_rank(BoundGroup& self, nb::handle rank, std::uintptr_t stream) {
+  const Reader read("mask");
+  const std::int64_t peer = read.integer("rank", rank);
+  if (!std::in_range<int>(peer))
+    read.refuse("rank", "is " + std::to_string(peer) + "; it must be between 0 and " +
+                            std::to_string(self.group.size() - 1));
   const nb::gil_scoped_release release;
-  self.group.engine().count_routing(counting, as_stream(stream));
+  self.group.mask(static_cast<int>(peer), as_stream(stream));
 }
 
 }  // namespace
@@ -87,31 +65,40 @@ void count_routing(BoundGroup& self, nb::handle ids, nb::handle per_rank, nb::ha
 nb::class_<BoundGroup> bind_group(nb::module_& module) {
   nb::class_<BoundGroup> group(module, "Group");
   group.def("__init__", construct)
-      .def_prop_ro("calls", [](const BoundGroup& self) { return self.group.engine().calls.load(); })
-      .def_prop_ro("sms", [](const BoundGroup& self) { return self.group.engine().default_sms; })
-      .def_prop_ro("max_sms", [](const BoundGroup& self) { return self.group.engine().max_sms; })
-      .def_prop_ro("fixed_bytes", [](const BoundGroup& self) { return self.group.engine().fixed_bytes; })
+      .def_prop_ro("calls", [](const BoundGroup& self) { return unstable::calls(self.group); })
+      .def_prop_ro("sms", [](const BoundGroup& self) { return unstable::limits_of(self.group).default_sms; })
+      .def_prop_ro("max_sms", [](const BoundGroup& self) { return unstable::limits_of(self.group).max_sms; })
+      .def_prop_ro("fixed_bytes",
+                   [](const BoundGroup& self) { return unstable::limits_of(self.group).fixed_bytes; })
       .def_prop_ro("node_sizes", [](const BoundGroup& self) { return self.group.node_sizes(); })
       .def_prop_ro("network_bytes",
-                   [](const BoundGroup& self) { return self.group.engine().network_bytes(); })
-      .def_prop_ro("transports", [](const BoundGroup& self) { return self.group.engine().transports(); })
+                   [](const BoundGroup& self) { return unstable::network_bytes(self.group); })
+      .def_prop_ro("transports", [](const BoundGroup& self) { return unstable::transports(self.group); })
       .def_prop_rw(
-          "timeout", [](const BoundGroup& self) { return self.group.engine().timeout(); },
+          "timeout", [](const BoundGroup& self) { return unstable::timeout(self.group); },
           [](BoundGroup& self, nb::handle seconds) {
             self.group.set_timeout(Reader("Group").number("timeout", seconds));
           })
       .def("set_counts_timeout",
-           [](BoundGroup& self, double seconds) { self.group.engine().set_counts_timeout(seconds); })
-      .def("mask_rank",
-           [](BoundGroup& self, nb::handle rank, std::uintptr_t stream) {
-             const std::int64_t peer = Reader("mask").integer("rank", rank);
-             const nb::gil_scoped_release release;
-             self.group.engine().mask(peer, as_stream(stream));
-           })
+           [](BoundGroup& self, double seconds) { unstable::set_counts_timeout(self.group, seconds); })
+      .def("mask_rank", mask_rank)
       .def("check", [](BoundGroup& self) { self.group.check(); })
       .def(
+          "receive",
+          [](BoundGroup& self, std::int64_t ticket, std::uintptr_t stream) {
+            self.group.receive(ticket, as_stream(stream));
+          },
+          WithoutGil())
+      .def(
+          "barrier", [](BoundGroup& self, std::uintptr_t stream) { self.group.barrier(as_stream(stream)); },
+          WithoutGil())
+      .def(
+          "reject",
+          [](BoundGroup& self, std::uintptr_t stream) { unstable::reject(self.group, as_stream(stream)); },
+          WithoutGil())
+      .def(
           "wait",
-          [](BoundGroup& self, std::uintptr_t stream) { self.group.engine().wait(as_stream(stream)); },
+          [](BoundGroup& self, std::uintptr_t stream) { unstable::wait(self.group, as_stream(stream)); },
           WithoutGil())
       .def(
           "close", [](BoundGroup& self) { self.group.close(); }, WithoutGil())
@@ -119,16 +106,8 @@ nb::class_<BoundGroup> bind_group(nb::module_& module) {
            [](const BoundGroup& self, nb::handle experts) {
              return self.group.local_experts(Reader("local_experts").integer("num_experts", experts));
            })
-      .def("count_routing", count_routing)
-      .def("mask",
-           [](BoundGroup& self) {
-             Engine& engine = self.group.engine();
-             return export_bytes(engine.region_bytes(engine.region.mask, std::int64_t{4} * engine.ranks));
-           })
-      .def("state", [](BoundGroup& self) {
-        Engine& engine = self.group.engine();
-        return export_bytes(engine.region_bytes(0, engine.region.state_bytes));
-      });
+      .def("mask", [](BoundGroup& self) { return export_bytes(unstable::mask_bytes(self.group)); })
+      .def("state", [](BoundGroup& self) { return export_bytes(unstable::state_bytes(self.group)); });
   return group;
 }
 

@@ -4,7 +4,6 @@
 
 #include "arguments.hpp"
 #include "backend/backend.hpp"
-#include "base/nodes.hpp"
 
 namespace nb = nanobind;
 
@@ -42,10 +41,13 @@ void bind_module(nb::module_& module) {
   // Groups and plans that a program keeps in globals are no leak.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
-  module.attr("has_cuda") = has_cuda_backend();
+  module.attr("has_cuda") = unstable::has_cuda();
   module.attr("limits") = limits();
   module.def("set_framework", set_framework);
-  module.def("machine_id", [] { return nb::bytes(machine_id().data(), sizeof(MachineId)); });
+  module.def("machine_id", [] {
+    const std::string id = unstable::machine_id();
+    return nb::bytes(id.data(), id.size());
+  });
   module.def("mailbox_bytes_for", [](nb::handle max_tokens, nb::handle top_k, nb::handle row_bytes,
                                      nb::handle remote_ranks, nb::handle rows_per_rank) {
     const Reader read("mailbox_bytes_for");
@@ -54,11 +56,13 @@ void bind_module(nb::module_& module) {
                                     read.integer("remote_ranks", remote_ranks),
                                     read.integer("rows_per_rank", rows_per_rank));
   });
-  bind_plan(module);
   nb::class_<BoundGroup> group = bind_group(module);
-  bind_calls(group);
+  bind_arguments(module, group);
+  bind_plan(module, group);
+  bind_calls(module, group);
   bind_memory(module, group);
   bind_extras(group);
+  bind_specs(module);
   bind_multihot(module);
 }
 

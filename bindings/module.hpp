@@ -21,11 +21,13 @@ struct BoundGroup {
   Group group;
 };
 
-void bind_plan(nanobind::module_& module);
 nanobind::class_<BoundGroup> bind_group(nanobind::module_& module);
-void bind_calls(nanobind::class_<BoundGroup>& group);
+void bind_arguments(nanobind::module_& module, nanobind::class_<BoundGroup>& group);
+void bind_plan(nanobind::module_& module, nanobind::class_<BoundGroup>& group);
+void bind_calls(nanobind::module_& module, nanobind::class_<BoundGroup>& group);
 void bind_memory(nanobind::module_& module, nanobind::class_<BoundGroup>& group);
 void bind_extras(nanobind::class_<BoundGroup>& group);
+void bind_specs(nanobind::module_& module);
 void bind_multihot(nanobind::module_& module);
 
 }  // namespace tokenferry::bindings

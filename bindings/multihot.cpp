@@ -1,9 +1,10 @@
-#include "extras/multihot.hpp"
+#include "tokenferry/multihot.hpp"
 
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
 
+#include "module.hpp"
 #include "tensors.hpp"
 
 namespace tokenferry::bindings {

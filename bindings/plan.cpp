@@ -1,57 +1,52 @@
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "arguments.hpp"
 #include "module.hpp"
-#include "ops/plan_state.hpp"
-#include "tensors.hpp"
 
 namespace nb = nanobind;
 
 namespace tokenferry::bindings {
 namespace {
 
-template <auto kMember>
-auto member(const Plan& plan) {
-  return plan.state().*kMember;
+/// Returns a table's dtype, shape, strides and first element, as a view of the plan's memory.
+nb::tuple locate(const Plan& plan, std::string_view name) {
+  const Tensor table = plan.table(name);
+  const auto tuple = [&](const auto& sizes) {
+    return table.dims == 1 ? nb::tuple(nb::make_tuple(sizes[0]))
+                           : nb::tuple(nb::make_tuple(sizes[0], sizes[1]));
+  };
+  const std::int64_t offset = table.as<std::byte>() - unstable::tables_of(plan).as<std::byte>();
+  return nb::make_tuple(known_dtype(table.dtype), tuple(table.shape), tuple(table.strides),
+                        offset / table.dtype.bytes());
 }
 
-Plan with_storage(const Plan& plan, nb::handle storage) {
-  auto state = std::make_shared<PlanState>(plan.state());
-  state->adopt_storage(Checker("Plan", state->device), view("Plan", "storage", storage));
-  state->origins = {};
-  return Plan(std::move(state));
+/// `routing` has no tensor; it had `[tokens, columns]` of `id_dtype`.
+Plan restore_plan(BoundGroup& self, nb::handle tables, nb::handle routing, std::int64_t tokens,
+                  std::int64_t columns, nb::handle id_dtype) {
+  const Reader read("Plan");
+  const Tensor experts =
+      Tensor::dense(nullptr, known_dtype(id_dtype), {tokens, columns}, self.group.device());
+  return unstable::restore_plan(self.group, read.routing(routing, experts), read.tensor("storage", tables));
 }
 
 }  // namespace
 
-void bind_plan(nb::module_& module) {
+void bind_plan(nb::module_& module, nb::class_<BoundGroup>& group) {
   nb::class_<Plan>(module, "Plan")
-      .def_prop_ro("by_expert", member<&PlanState::by_expert>)
-      .def_prop_ro("exact", member<&PlanState::exact>)
-      .def_prop_ro("from_map", member<&PlanState::from_map>)
-      .def_prop_ro("tokens", member<&PlanState::tokens>)
-      .def_prop_ro("top_k", member<&PlanState::top_k>)
-      .def_prop_ro("experts", member<&PlanState::experts>)
-      .def_prop_ro("local_experts", member<&PlanState::local_experts>)
-      .def_prop_ro("alignment", member<&PlanState::alignment>)
-      .def_prop_ro("rows", member<&PlanState::rows>)
-      .def_prop_ro("received_tokens", member<&PlanState::token_rows>)
-      .def_prop_ro("expert_counts", member<&PlanState::expert_counts>)
-      .def("field",
-           [](const Plan& plan, std::string_view name) {
-             const auto [begin, end, wide] = plan.state().table(name);
-             return std::tuple(begin, end, wide);
-           })
-      .def("with_storage", with_storage);
-
-  module.def("plan_words", [](int ranks, int rank, std::int64_t tokens, int top_k, int experts) {
-    const Checker check("plan_words", kCpu);
-    check.range("ranks", ranks, 1, kMaxRanks);
-    check.range("num_experts", experts, 1, kMaxExperts);
-    const int local_experts = protocol::Placement::of(experts, ranks).experts_on(rank);
-    return protocol::PlanLayout::of(ranks, experts, local_experts).words(tokens, top_k);
-  });
+      .def_prop_ro("by_expert", [](const Plan& plan) { return plan.layout() == Layout::kByExpert; })
+      .def_prop_ro("exact", unstable::is_exact)
+      .def_prop_ro("tokens", &Plan::tokens)
+      .def_prop_ro("top_k", &Plan::top_k)
+      .def_prop_ro("experts", &Plan::experts)
+      .def_prop_ro("local_experts", &Plan::local_experts)
+      .def_prop_ro("alignment", unstable::alignment_of)
+      .def_prop_ro("rows", &Plan::rows)
+      .def_prop_ro("received_tokens",
+                   [](const Plan& plan) { return unstable::sizes_of(plan).received_tokens; })
+      .def_prop_ro("expert_counts", &Plan::tokens_per_expert)
+      .def("locate", locate);
+  group.def("restore_plan", restore_plan);
 }
 
 }  // namespace tokenferry::bindings

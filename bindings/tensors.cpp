@@ -2,11 +2,12 @@
 
 #include <nanobind/ndarray.h>
 
-#include <algorithm>
 #include <array>
 #include <memory>
+#include <utility>
+#include <vector>
 
-#include "base/checks.hpp"
+#include "arguments.hpp"
 
 namespace nb = nanobind;
 
@@ -15,66 +16,85 @@ namespace {
 
 constexpr int kDlpackPinnedHost = 3;
 
-nb::handle& exporter() {
-  static nb::handle function;
-  return function;
+/// The start of DLPack's `DLPackExchangeAPI`, which nanobind does not declare. It views a tensor with no
+/// Python call and no allocation.
+struct Exchange {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  std::array<void*, 4> unused;
+  int (*view)(void* object, nb::dlpack::dltensor* out);
+};
+
+struct Framework {
+  const Exchange* exchange = nullptr;
+  std::vector<std::pair<DType, nb::handle>> dtypes;
+};
+
+Framework& framework() {
+  static Framework instance;
+  return instance;
 }
 
-constexpr std::array kKnownDtypes{kInt32, kInt64, kFloat32, kFloat8E4M3};
-
-nb::handle& known_dtypes() {
-  static nb::handle dtypes;
-  return dtypes;
+[[noreturn]] void refuse_to_view(const Reader& read, const char* name, nb::handle tensor) {
+  if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+  PyErr_Clear();
+  const nb::object place = nb::getattr(tensor, "device", nb::none());
+  const std::string device = place.is_none() ? "cpu" : nb::str(place).c_str();
+  const bool reachable = device == "cpu" || device.starts_with("cuda");
+  read.refuse(name, (reachable ? "is a " + type_of(tensor) : "is on " + device) +
+                        "; expected a dense tensor on the CPU or a CUDA device");
 }
-
-std::string type_of(nb::handle object) { return nb::type_name(object.type()).c_str(); }
 
 }  // namespace
 
-void set_framework(nb::handle to_dlpack, const nb::tuple& dtypes) {
-  exporter() = to_dlpack.inc_ref();
-  known_dtypes() = dtypes.inc_ref();
+void set_framework(const nb::capsule& exchange, const nb::list& examples) {
+  const auto* functions = static_cast<const Exchange*>(exchange.data("dlpack_exchange_api"));
+  if (functions->major_version != 1) throw nb::import_error("Tokenferry needs a framework with DLPack 1.x");
+  framework().exchange = functions;
+  for (const nb::handle example : examples) {
+    framework().dtypes.emplace_back(view("import", "an example", example).dtype,
+                                    nb::getattr(example, "dtype").release());
+  }
 }
 
 nb::handle known_dtype(DType dtype) {
-  const auto* found = std::ranges::find(kKnownDtypes, dtype);
-  if (found == kKnownDtypes.end()) return {};
-  return PyTuple_GetItem(known_dtypes().ptr(), found - kKnownDtypes.begin());
+  for (const auto& [ours, theirs] : framework().dtypes) {
+    if (ours == dtype) return theirs;
+  }
+  return {};
+}
+
+DType known_dtype(nb::handle dtype) {
+  for (const auto& [ours, theirs] : framework().dtypes) {
+    if (theirs.is(dtype)) return ours;
+  }
+  return {};
 }
 
 Tensor view(const char* operation, const char* name, nb::handle tensor) {
   if (tensor.is_none()) return {};
-  const Checker check(operation, kCpu);
-  nb::object capsule;
-  try {
-    capsule = exporter()(tensor);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    check.fail(name, " is a ", type_of(tensor), "; expected a dense tensor on the CPU or a CUDA device");
+  const Reader read(operation);
+  nb::dlpack::dltensor source;
+  if (framework().exchange->view(tensor.ptr(), &source) != 0) refuse_to_view(read, name, tensor);
+  const int kind = source.device.device_type;
+  if (kind != nb::device::cpu::value && kind != nb::device::cuda::value && kind != kDlpackPinnedHost)
+    refuse_to_view(read, name, tensor);
+  if (source.ndim > Tensor::kMaxDims) {
+    read.refuse(name, "has a shape of " + std::to_string(source.ndim) + " dimensions; the limit is " +
+                          std::to_string(Tensor::kMaxDims));
   }
-  const auto* source =
-      static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (source == nullptr) throw nb::python_error();
-
-  const int kind = source->device.device_type;
-  check.require(
-      kind == nb::device::cpu::value || kind == nb::device::cuda::value || kind == kDlpackPinnedHost, name,
-      " is on a device that is neither the CPU nor a CUDA device");
-  check.require(source->ndim <= Tensor::kMaxDims, name, " has a shape of ", source->ndim,
-                " dimensions; the limit is ", Tensor::kMaxDims);
   Tensor result;
-  result.data =
-      source->data == nullptr ? nullptr : static_cast<std::byte*>(source->data) + source->byte_offset;
-  result.dtype = {source->dtype.code, static_cast<std::uint8_t>(source->dtype.bits * source->dtype.lanes)};
-  result.device = kind == nb::device::cuda::value ? source->device.device_id : kCpu;
-  result.dims = source->ndim;
+  result.data = source.data == nullptr ? nullptr : static_cast<std::byte*>(source.data) + source.byte_offset;
+  result.dtype = {source.dtype.code, static_cast<std::uint8_t>(source.dtype.bits * source.dtype.lanes)};
+  result.device = kind == nb::device::cuda::value ? source.device.device_id : kCpu;
+  result.dims = source.ndim;
   std::int64_t dense_stride = 1;
   for (int dim = result.dims - 1; dim >= 0; --dim) {
-    result.shape.at(dim) = source->shape[dim];
+    result.shape.at(dim) = source.shape[dim];
     // Exporters give any stride to a dimension of one element.
-    const bool given = source->strides != nullptr && source->shape[dim] > 1;
-    result.strides.at(dim) = given ? source->strides[dim] : dense_stride;
-    dense_stride = result.strides.at(dim) * source->shape[dim];
+    const bool given = source.strides != nullptr && source.shape[dim] > 1;
+    result.strides.at(dim) = given ? source.strides[dim] : dense_stride;
+    dense_stride = result.strides.at(dim) * source.shape[dim];
   }
   return result;
 }

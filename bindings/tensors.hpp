@@ -9,12 +9,13 @@
 
 namespace tokenferry::bindings {
 
-/// Registers the function that turns a framework's tensor into a DLPack capsule.
-/// `dtypes` are the framework's int32, int64, float32 and E4M3: those that the engine chooses itself.
-void set_framework(nanobind::handle to_dlpack, const nanobind::tuple& dtypes);
+/// Registers the framework by its DLPack exchange capsule, and by one tensor of each dtype that the engine
+/// may choose for an output.
+void set_framework(const nanobind::capsule& exchange, const nanobind::list& examples);
 
-/// One of those, or a null handle.
+/// One of those dtypes as the framework's object, or a null handle; and back, or an absent dtype.
 nanobind::handle known_dtype(DType dtype);
+DType known_dtype(nanobind::handle dtype);
 
 /// Views a Python tensor, which the caller keeps alive. None gives an absent tensor.
 Tensor view(const char* operation, const char* name, nanobind::handle tensor);

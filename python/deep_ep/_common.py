@@ -1,8 +1,9 @@
-"""What every buffer shares: its group, its events and streams, and its argument checks.
+"""What every buffer shares: its events and streams, and its argument checks.
 
 DeepEP raises AssertionError from its Python checks and RuntimeError from its native ones, so adapters
-raise `AssertionError` or `tokenferry.InvalidArgument`, which is a RuntimeError. A check that precedes a
-collective call goes inside `with engine.collective():`, so that peers fail too instead of waiting.
+raise `AssertionError` or `tokenferry.InvalidArgument`, which is a RuntimeError. The engine checks what
+it is given, and is told DeepEP's `Names` for it. An adapter's own check that precedes a collective call goes
+inside `with engine.collective():`, so that peers fail too instead of waiting.
 """
 
 from __future__ import annotations
@@ -12,19 +13,25 @@ from typing import Any
 
 import torch
 
-from tokenferry import Event, Group, InvalidArgument
-from tokenferry._engine import Engine
+from tokenferry import Event, InvalidArgument
+from tokenferry.unstable import Engine
 
 from .utils.event import EventHandle, EventOverlap
 
 topk_idx_t = torch.int64
+ID_DTYPES = (torch.int64, torch.int32)
 
 
-def open_group(process_group: Any, **engine_options: Any) -> Group:
-    """Return a `Group` whose `_engine` is `Engine(process_group, **engine_options)`. Collective."""
-    group = Group.__new__(Group)
-    group._engine = Engine(process_group, **engine_options)
-    return group
+def describe(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} {list(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def rows_of(x: Any) -> int | None:
+    """Return the rows of a matrix, or None for anything else, which the engine will refuse."""
+    shape: Any = getattr(x, "shape", ())
+    return shape[0] if len(shape) == 2 else None
 
 
 def domain_grid(node_sizes: list[int]) -> tuple[int, int]:

@@ -7,10 +7,9 @@ import warnings
 from typing import Any
 
 from tokenferry import Group, InvalidArgument
-from tokenferry._nodes import agreed_count, find_node_sizes
-from tokenferry._ranks import all_gather_object, resolve_ranks
+from tokenferry.unstable import agreed_count, all_gather_object, find_node_sizes, open_group, resolve_ranks
 
-from ._common import domain_grid, open_group
+from ._common import domain_grid
 
 _VARIABLE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 

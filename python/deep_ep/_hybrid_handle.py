@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 
 from tokenferry import InvalidArgument, Plan
+from tokenferry.unstable import plan_table
 
 from ._hybrid_config import CHUNK_TOKENS, HybridEpConfigInstance
 from ._hybrid_inputs import MissingArgument, indices_to_map
@@ -57,10 +58,11 @@ def host_tensor(values: list[int], dtype: torch.dtype, device: torch.device) -> 
 def _rows_on_ranks(route: Route) -> Tensor:
     """Return `[tokens, domains, ranks per domain]`: each token's row on each rank, or -1."""
     plan = route.plan
-    expert, rank, index, _ = plan._field("routes").view(plan.num_tokens, plan.top_k, 4).long().unbind(2)
     # Unused choices go to a spare column.
-    rank = torch.where(expert >= 0, rank & 0xFFFF, route.ranks)
-    rows = plan._field("token_bases")[rank.clamp(max=route.ranks - 1)] + index.int()
+    rank = torch.where(
+        plan_table(plan, "choice_experts") >= 0, plan_table(plan, "choice_ranks").long(), route.ranks
+    )
+    rows = plan_table(plan, "token_bases")[rank.clamp(max=route.ranks - 1)] + plan_table(plan, "choice_slots")
     table = rows.new_full((plan.num_tokens, route.ranks + 1), -1).scatter_(1, rank, rows)
     return table[:, :-1].unflatten(1, (route.domains, route.ranks // route.domains))
 

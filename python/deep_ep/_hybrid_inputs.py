@@ -1,14 +1,17 @@
-"""Checks and conversions of `HybridEPBuffer`'s arguments. Messages use its names, not the engine's."""
+"""Conversions of `HybridEPBuffer`'s arguments, and the checks that the engine does not make for it."""
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
 import torch
 
-from tokenferry import InvalidArgument
-from tokenferry._multihot import indices_to_multihot
+from tokenferry import InvalidArgument, indices_to_multihot
+from tokenferry.unstable import Names
+
+from ._common import describe
 
 Tensor = torch.Tensor
 
@@ -27,25 +30,35 @@ def indices_to_map(
 
     Ids outside `[0, num_of_experts)`, such as -1, choose no expert. Of repeated ids the last one wins.
     """
-    device = topk_idx.device if isinstance(topk_idx, Tensor) else None
-    check = Arguments("indices_to_map", device)
-    check.ids(topk_idx, num_of_tokens)
+    check = Arguments("indices_to_map")
+    if not isinstance(topk_idx, Tensor):
+        raise check.error(f"topk_idx is a {type(topk_idx).__name__}; expected a tensor")
+    if topk_idx.dim() != 2 or topk_idx.shape[0] != num_of_tokens:
+        raise check.error(f"topk_idx has shape {list(topk_idx.shape)}; expected [{num_of_tokens}, top_k]")
+    check.id_dtype(topk_idx)
     experts = check.count("num_of_experts", num_of_experts, 1)
     if topk_weights is None:
         unused = torch.zeros_like(topk_idx, dtype=torch.float16)
         return indices_to_multihot(topk_idx, unused, experts)[0], None
-    check.tensor("topk_weights", topk_weights, *topk_idx.shape)
+    like_ids = (topk_idx.shape, topk_idx.device)
+    if not isinstance(topk_weights, Tensor) or (topk_weights.shape, topk_weights.device) != like_ids:
+        raise check.error(
+            f"topk_weights is {describe(topk_weights)}; expected {list(topk_idx.shape)} on {topk_idx.device}"
+        )
     return indices_to_multihot(topk_idx, topk_weights.float(), experts)
 
 
 class Arguments:
-    """Checks the arguments of one kind of call."""
+    """Checks the arguments of one kind of call. `check_tensor` is that of the buffer's engine."""
 
-    __slots__ = ("call", "device")
-
-    def __init__(self, call: str, device: torch.device | None) -> None:
+    def __init__(self, call: str, check_tensor: Any = None) -> None:
         self.call = call
-        self.device = device
+        self.tensor: Any = check_tensor and functools.partial(check_tensor, call)
+
+    @functools.cached_property
+    def names(self) -> Names:
+        calls = dict.fromkeys(("plan", "dispatch", "combine"), self.call)
+        return Names(calls | {"x": "hidden", "weights": "probs", "values": "probs"}, dtype_prefix="torch.")
 
     def error(self, message: str) -> InvalidArgument:
         return InvalidArgument(f"[{self.call}] {message}")
@@ -63,31 +76,17 @@ class Arguments:
             raise self.error(f"{name} is {number}; expected at least {least}")
         return number
 
-    def tensor(self, name: str, value: Any, *sizes: int | str) -> None:
-        """Check the device and the shape. A size given by name may be anything."""
-        if not isinstance(value, Tensor):
-            raise self.error(f"{name} is a {type(value).__name__}; expected a tensor")
-        if value.device != self.device:
-            raise self.error(f"{name} is on {value.device}; expected {self.device}")
-        shape = value.shape
-        if len(shape) == len(sizes):
-            for found, size in zip(shape, sizes, strict=False):
-                if found != size and not isinstance(size, str):
-                    break
-            else:
-                return
-        raise self.error(f"{name} has shape {list(shape)}; expected [{', '.join(map(str, sizes))}]")
-
     def probs(self, name: str, value: Tensor | None, *sizes: int) -> Tensor | None:
-        if value is None:
-            return None
-        self.tensor(name, value, *sizes)
-        if value.dtype != torch.float32:
-            raise self.error(f"{name} has dtype {value.dtype}; expected torch.float32")
-        return value.contiguous()
+        """For weights that are worked on before the engine gets them."""
+        if value is not None:
+            self.tensor(name, value, (torch.float32,), sizes)
+        return value
 
     def ids(self, topk_idx: Tensor, tokens: int) -> None:
-        self.tensor("topk_idx", topk_idx, tokens, "top_k")
+        self.tensor("topk_idx", topk_idx, (), (tokens, "top_k"))
+        self.id_dtype(topk_idx)
+
+    def id_dtype(self, topk_idx: Tensor) -> None:
         if topk_idx.dtype not in _ID_DTYPES:
             raise self.error(f"topk_idx has dtype {topk_idx.dtype}; expected an integer dtype")
 
@@ -103,9 +102,7 @@ class Arguments:
             )
 
     def routing_map(self, routing_map: Tensor, tokens: int) -> Tensor:
-        self.tensor("routing_map", routing_map, tokens, "experts")
-        if routing_map.dtype != torch.bool:
-            raise self.error(f"routing_map has dtype {routing_map.dtype}; expected torch.bool")
+        self.tensor("routing_map", routing_map, (torch.bool,), (tokens, "experts"))
         return routing_map.contiguous()
 
     def experts(self, routing_map: Tensor | None, topk_idx: Tensor | None, num_of_experts: int | None) -> int:
@@ -131,7 +128,7 @@ class Arguments:
         if scaling_factor is None:
             raise self.missing("scaling_factor is None; use_fp8=True needs it")
         tokens, channels = hidden.shape
-        self.tensor("scaling_factor", scaling_factor, tokens, -(-channels // _CHANNELS_PER_SCALE))
+        self.tensor("scaling_factor", scaling_factor, (), (tokens, -(-channels // _CHANNELS_PER_SCALE)))
         if scaling_factor.element_size() != 4:
             raise self.error(f"scaling_factor has dtype {scaling_factor.dtype}; expected a 4-byte dtype")
         return scaling_factor.view(torch.float32)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tokenferry import Dispatched, Plan, Routing
-from tokenferry._engine import Engine
+from tokenferry.unstable import Engine, plan_table
 
 from ._hybrid_handle import Route, host_tensor
 from ._hybrid_inputs import Arguments
@@ -35,7 +35,9 @@ class Permutation:
                 routing.capacity = self._capacity(rows, routing.alignment)
         elif rows is not None:
             # Planning comes first, so that too small a number fails the transfer on every rank.
-            return self._send_into(rows, self.engine.plan(routing, sms=self.sms), weights, origins=True)
+            return self._send_into(
+                rows, self.engine.plan(routing, sms=self.sms, names=self.check.names), weights, origins=True
+            )
         return self._send(routing, weights, origins=True)
 
     def repeat(
@@ -45,9 +47,10 @@ class Permutation:
         plan, check = route.plan, self.check
         if pad_multiple is not None and check.pad(pad_multiple) != plan.alignment:
             raise check.error(f"pad_multiple is {pad_multiple}, but the handle's is {plan.alignment}")
-        weights = check.probs("probs", probs, plan.num_tokens, plan.num_experts)
-        if weights is not None and route.ids is not None:
-            weights = weights.detach().gather(1, route.ids.long().clamp(0, plan.num_experts - 1))
+        weights = probs
+        if probs is not None and route.ids is not None:
+            check.probs("probs", probs, plan.num_tokens, plan.num_experts)
+            weights = probs.detach().gather(1, route.ids.long().clamp(0, plan.num_experts - 1))
         rows = route.rows if rows is None else rows
         received = self._send_into(rows, plan, weights, origins=False)
         if rows != route.rows:
@@ -75,6 +78,7 @@ class Permutation:
             origins=origins,
             out=out,
             sms=self.sms,
+            names=self.check.names,
         )
 
     def _send_into(self, rows: int, plan: Plan, weights: Tensor | None, origins: bool) -> Dispatched:
@@ -99,7 +103,7 @@ def padded_counts(plan: Plan, device: torch.device) -> Tensor:
     """Return the rows of each expert's group: on the host if the plan knows them there."""
     counts = plan.tokens_per_expert
     if counts is None:
-        return plan._field("padded_counts").clone()
+        return plan_table(plan, "padded_counts")
     pad = plan.alignment
     return host_tensor([align(count, pad) for count in counts], torch.int64, device)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from tokenferry import Dispatched, Routing
-from tokenferry._engine import Engine
-from tokenferry._multihot import indices_to_multihot
+from tokenferry import Dispatched, Routing, indices_to_multihot
+from tokenferry.unstable import engine_of, limits, origins_of
 
+from ._common import rows_of
 from ._hybrid_config import BufferConfig, Configurer, HybridEpConfigInstance
 from ._hybrid_domains import open_domains
 from ._hybrid_handle import PermutedHandle, PlainHandle, Route
@@ -25,6 +25,7 @@ __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
 
 Tensor = torch.Tensor
 
+_DATA_CALLS = ("dispatch", "combine", "dispatch_with_permute", "combine_with_unpermute")
 _DEFAULT_SMS = 24
 _DEFAULT_SMS_ACROSS_DOMAINS = 8
 
@@ -69,7 +70,7 @@ class HybridEPBuffer:
         self.group = group
         self.tokenferry, domain_size = open_domains(group)
         self.runtime = self.tokenferry
-        self._engine = engine = self.tokenferry._engine
+        self._engine = engine = engine_of(self.tokenferry)
         self.rank, self.group_size = engine.rank, engine.size
         self.num_of_hybrid_ep_ranks_per_nvlink_domain = domain_size
         self.node_rank, self.local_rank = divmod(engine.rank, domain_size)
@@ -77,9 +78,10 @@ class HybridEPBuffer:
         self.use_fp8 = bool(use_fp8)
         self._identity = object()
         self._sizes = BufferConfig(num_of_ranks_per_node=domain_size, num_of_nodes=self.num_of_nodes)
+        self._checks = {call: Arguments(call, engine.check_tensor) for call in _DATA_CALLS}
         self.configurer = Configurer(self._sizes)
         # Checked only now, so that one rank's mistake does not leave its peers waiting for the group.
-        check = Arguments("HybridEPBuffer", engine.device)
+        check = Arguments("HybridEPBuffer")
         try:
             self._sizes.grow(
                 check.count("hidden_dim", hidden_dim, 1),
@@ -115,8 +117,7 @@ class HybridEPBuffer:
             Tokens `[N, H]` by source rank and source row, probs `[N, D * L]` for the experts of this
             rank's domain, scales and the handle.
         """
-        engine = self._engine
-        check = Arguments("dispatch", engine.device)
+        engine, check = self._engine, self._checks["dispatch"]
         with engine.collective():
             route = None if handle is None else PlainHandle.route_of(check.call, handle, self._identity)
             fp8 = self._is_fp8(check, hidden, None, route)
@@ -131,7 +132,7 @@ class HybridEPBuffer:
                 self._grow(check, hidden, experts, None)
             top_k = None
             if by_ids and topk_idx is not None:
-                routing_map, probs = _dense_routing(engine, check, topk_idx, topk_weights, tokens, experts)
+                routing_map, probs = _dense_routing(check, topk_idx, topk_weights, tokens, experts)
                 top_k = max(1, min(topk_idx.shape[1], experts))
                 if route is None:
                     check.ids_in_range(topk_idx, experts, self._engine.rank)
@@ -139,10 +140,11 @@ class HybridEPBuffer:
                 hidden,
                 Routing(routing_map, top_k=top_k) if route is None else route.plan,  # type: ignore[arg-type]
                 scales=scales,
-                weights=check.probs("probs", probs, tokens, experts),
+                weights=probs,
                 ids=route is None,
                 mask_weights=False,
                 sms=self._dispatch_sms,
+                names=check.names,
             )
         if handle is None:
             handle = PlainHandle(self._route(received, received.ids, None, fp8))
@@ -155,18 +157,23 @@ class HybridEPBuffer:
         self, hidden: Tensor, probs: Tensor | None = None, handle: tuple | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Return the unweighted sums `[T, H]` of `hidden` `[N, H]` and `[T, E]` of `probs` `[N, D * L]`."""
-        engine = self._engine
-        check = Arguments("combine", engine.device)
+        engine, check = self._engine, self._checks["combine"]
         with engine.collective():
             route = PlainHandle.route_of(check.call, handle, self._identity)
             _check_rows(check, hidden, route)
             width = route.plan.num_experts // self.num_of_nodes
+            # The engine would sum values of any width.
             values = check.probs("probs", probs, route.rows, width)
             if values is not None and self.num_of_nodes > 1:
                 before, after = self.node_rank, self.num_of_nodes - 1 - self.node_rank
                 values = torch.nn.functional.pad(values.detach(), (before * width, after * width))
             combined = engine.combine(
-                hidden, route.plan, values=values, sum_values=values is not None, sms=self._combine_sms
+                hidden,
+                route.plan,
+                values=values,
+                sum_values=values is not None,
+                sms=self._combine_sms,
+                names=check.names,
             )
         return combined.x, combined.values
 
@@ -202,8 +209,7 @@ class HybridEPBuffer:
             Tokens `[P, H]`, probs `[P]`, scales, the padded int64 counts `[L]` (on the device if
             `non_blocking`, None with a handle) and the handle.
         """
-        engine = self._engine
-        check = Arguments("dispatch_with_permute", engine.device)
+        engine, check = self._engine, self._checks["dispatch_with_permute"]
         with engine.collective():
             if num_dispatched_tokens is not None:
                 _warn_of("num_dispatched_tokens", "it has no effect")
@@ -219,9 +225,7 @@ class HybridEPBuffer:
             rows = None if rows is None else check.count("num_permuted_tokens", rows, 0)
             if route is not None:
                 if routing_map is None and topk_idx is not None:
-                    probs = _dense_routing(
-                        engine, check, topk_idx, topk_weights, tokens, route.plan.num_experts
-                    )[1]
+                    probs = _dense_routing(check, topk_idx, topk_weights, tokens, route.plan.num_experts)[1]
                 received = transfer.repeat(route, probs, pad_multiple, rows)
                 return received.x, received.weights, received.scales, None, handle  # type: ignore[return-value]
 
@@ -229,14 +233,14 @@ class HybridEPBuffer:
             experts = check.experts(routing_map, topk_idx, num_of_experts)
             self._grow(check, hidden, experts, num_of_experts_per_rank)
             if routing_map is not None:
-                choices, weights = routing_map, check.probs("probs", probs, tokens, experts)
+                choices, weights = routing_map, probs
             elif topk_idx is not None:
                 check.ids(topk_idx, tokens)
                 weights = check.probs("topk_weights", topk_weights, *topk_idx.shape)
                 choices, weights = without_repeats(topk_idx, weights)
             routing = Routing(choices, experts, layout="by_expert", alignment=check.pad(pad_multiple))
         received = transfer.start(routing, weights, rows, non_blocking)
-        route = self._route(received, received._origins, choices if routing_map is None else None, fp8)
+        route = self._route(received, origins_of(received), choices if routing_map is None else None, fp8)
         counts = padded_counts(route.plan, engine.device)
         return received.x, received.weights, received.scales, counts, PermutedHandle(route)
 
@@ -254,18 +258,17 @@ class HybridEPBuffer:
 
         Padding and unused rows are never read. The last three arguments have no effect.
         """
-        engine = self._engine
-        check = Arguments("combine_with_unpermute", engine.device)
+        engine, check = self._engine, self._checks["combine_with_unpermute"]
         with engine.collective():
             if num_dispatched_tokens is not None:
                 _warn_of("num_dispatched_tokens", "it has no effect")
             route = PermutedHandle.route_of(check.call, handle, self._identity)
             _check_rows(check, hidden, route)
-            values = check.probs("probs", probs, hidden.shape[0])
-            plan = route.plan
-            if hidden.shape[0] != (rows := plan.num_rows):
+            plan, values = route.plan, probs
+            if (given := rows_of(hidden)) is not None and given != (rows := plan.num_rows):
+                values = check.probs("probs", probs, given)
                 hidden, values = hidden[:rows], None if values is None else values[:rows]
-            combined = engine.combine(hidden, plan, values=values, sms=self._combine_sms)
+            combined = engine.combine(hidden, plan, values=values, sms=self._combine_sms, names=check.names)
         if route.ids is None or combined.values is None:
             return combined.x, combined.values
         return combined.x, indices_to_multihot(route.ids, combined.values, plan.num_experts)[1]
@@ -281,7 +284,7 @@ class HybridEPBuffer:
         **kwargs: Any,
     ) -> HybridEpConfigInstance:
         """Return the config of a call of this shape, with `kwargs` as fields, and grow `buffer_config`."""
-        check, sizes = Arguments("update_template_config", None), self._sizes
+        check, sizes = Arguments("update_template_config"), self._sizes
         config = HybridEpConfigInstance(
             **vars(sizes),
             pad_multiple=max(0, check.count("pad_multiple", pad_multiple or 0)),
@@ -303,7 +306,7 @@ class HybridEPBuffer:
 
     def _is_fp8(self, check: Arguments, hidden: Tensor, use_fp8: bool | None, route: Route | None) -> bool:
         """Check the shape of a dispatch's `hidden` and return the call's mode."""
-        check.tensor("hidden", hidden, "tokens", "hidden_dim")
+        check.tensor("hidden", hidden, (), ("tokens", "hidden_dim"))
         if route is not None and hidden.shape[0] != route.plan.num_tokens:
             raise check.error(
                 f"hidden has {hidden.shape[0]} rows, but the handle was made for {route.plan.num_tokens}"
@@ -344,19 +347,21 @@ def _warn_of(name: str, advice: str) -> None:
 
 
 def _dense_routing(
-    engine: Engine, check: Arguments, topk_idx: Tensor, topk_weights: Tensor | None, tokens: int, experts: int
+    check: Arguments, topk_idx: Tensor, topk_weights: Tensor | None, tokens: int, experts: int
 ) -> tuple[Tensor, Tensor | None]:
     check.ids(topk_idx, tokens)
-    engine.check_routing_size(topk_idx, experts)
+    # Before a map of that size is made.
+    if experts > limits["experts"]:
+        raise check.error(f"num_of_experts is {experts}; it must be between 1 and {limits['experts']}")
+    top_k = topk_idx.shape[1]
+    if tokens > (most := limits["selections"] // max(top_k, 1)):
+        raise check.error(f"topk_idx has {tokens} tokens; with top_k = {top_k} the limit is {most}")
     weights = check.probs("topk_weights", topk_weights, *topk_idx.shape)
     return indices_to_map(topk_idx, None if weights is None else weights.detach(), tokens, experts)
 
 
 def _check_rows(check: Arguments, hidden: Tensor, route: Route) -> None:
-    """Check that a combine's `hidden` can be summed and has the rows of a dispatch with this handle."""
-    check.tensor("hidden", hidden, "rows", "hidden_dim")
-    if hidden.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise check.error(f"hidden has dtype {hidden.dtype}; expected torch.bfloat16, float16 or float32")
-    rows = hidden.shape[0]
-    if rows != route.rows and rows != route.plan.num_rows and rows not in route.other_rows:
+    """Check that a combine's `hidden` has the rows of a dispatch with this handle."""
+    rows = rows_of(hidden)
+    if rows != route.rows and rows not in (None, route.plan.num_rows, *route.other_rows):
         raise check.error(f"hidden has {rows} rows, but the handle's dispatch returned {route.rows}")

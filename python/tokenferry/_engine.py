@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import os
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
@@ -15,18 +17,20 @@ from . import _native
 from ._environment import is_set
 from ._errors import Error, InvalidArgument
 from ._memory import Memory, Spec
-from ._plan import Layout, Plan, Routing
+from ._plan import Plan, PlanShape, Routing
 from ._ranks import all_gather_object, resolve_device, resolve_ranks
 from ._results import Combined, Dispatched
-from ._streams import Event
-from ._trace import traced
+from ._streams import Event, SideStream
+from ._trace import traced, traced_call
 
 Tensor = torch.Tensor
 Cast = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
 Order = Literal["rank", "column"]
+Options = dict[str, Any]
 
+_OUTPUT_DTYPES = (torch.int32, torch.int64, torch.float32, torch.float8_e4m3fn, torch.bool, torch.int16)
 _native.set_framework(
-    torch.utils.dlpack.to_dlpack, (torch.int32, torch.int64, torch.float32, torch.float8_e4m3fn)
+    Tensor.__dlpack_c_exchange_api__, [torch.empty(0, dtype=dtype, device="cpu") for dtype in _OUTPUT_DTYPES]
 )
 
 
@@ -52,16 +56,18 @@ class Collective:
 class Engine:
     """One rank of a group. See `Group` for the constructor's arguments.
 
-    `tuning` overrides the engine's thresholds, in bytes; it must be the same on all ranks:
+    `mask_on_timeout`, `tuning` and `ranks_per_node` are those of `GroupOptions` in include/tokenferry. The
+    keywords of `plan`, `dispatch` and `combine` are the fields of the options there, and these:
 
-    - "eager_bytes": a dispatch whose tokens take at most this goes through the mailbox.
-    - "small_batch_bytes": up to this, "by_expert" moves every choice and has no second stage.
-    - "round_bytes": token bytes per rank in one round of a staged or two-stage call.
-    - "shelved_bytes": a combine input outside the arena of at most this is copied whole, in no rounds.
-
-    A node is a run of consecutive ranks on one machine; `node_sizes` lists their sizes. `ranks_per_node`,
-    or else TOKENFERRY_RANKS_PER_NODE, cuts each machine into nodes of at most that many ranks.
+    - `asynchronous`, `after`: As in `Group.dispatch`. `also_after` is a further event to wait for.
+    - `hold`: An asynchronous call's event keeps its tensors until it is waited for, instead of their being
+      recorded on both streams, which delays their reuse. With `after`, the outputs are still recorded.
+    - `arena_outputs`: False makes a dispatch return ordinary tensors, and the rows are staged.
+    - `names`: What errors call the operation and its arguments.
     """
+
+    _all: ClassVar[weakref.WeakValueDictionary[str, Engine]] = weakref.WeakValueDictionary()
+    _numbers = itertools.count()
 
     def __init__(
         self,
@@ -85,8 +91,9 @@ class Engine:
         # Fills every new output with 0xFF, so that tests notice what was never written.
         self.poison = is_set("TOKENFERRY_POISON")
         self._index: int = self.device.index if self.on_gpu else -1
-        self.stream = torch.cuda.Stream(self.device, priority=-1) if self.on_gpu else None
-        self.native = _native.Group(
+        self._side = SideStream(self.device) if self.on_gpu else None
+        self.stream = None if self._side is None else self._side.stream
+        native = _native.Group(
             self.rank,
             self.size,
             lambda blob: all_gather_object(ranks, blob),
@@ -101,10 +108,25 @@ class Engine:
             ranks_per_node,
             _packaged_ucx(),
         )
-        self.node_sizes: list[int] = self.native.node_sizes
-        self.memory = Memory(self.native, self.device)
-        self.native = traced(self.native, self.rank, self.device)
+        self.node_sizes: list[int] = native.node_sizes
+        self.memory = Memory(native, self.device)
+        self.native = traced(native, self.rank, self.device)
+        self.check_tensor = native.check_tensor
+        self._plan, self._dispatch, self._combine = (
+            traced_call(name, functools.partial(_make, getattr(native, name)), native, self.rank, self.device)
+            for name in ("plan", "dispatch", "combine")
+        )
         self._in_flight: dict[int, object] = {}
+        # `torch.library` operations take no objects, so they find the engine by this.
+        self.name = f"group{next(self._numbers)}"
+        self._all[self.name] = self
+
+    @classmethod
+    def named(cls, name: str) -> Engine:
+        engine = cls._all.get(name)
+        if engine is None:
+            raise InvalidArgument("the group was dropped; keep it until its last backward pass has run")
+        return engine
 
     def collective(self) -> Collective:
         """Return a context manager for argument checks that precede a collective call."""
@@ -118,219 +140,81 @@ class Engine:
             self.native.reject(self._current_stream())
         self.memory.after_failure()
 
-    def plan(
-        self,
-        routing: Routing,
-        *,
-        add_counts: Tensor | None = None,
-        sms: int | None = None,
-        asynchronous: bool = False,
-        after: Event | None = None,
-    ) -> Plan:
+    def plan(self, routing: Routing, **options: Any) -> Plan:
         """Exchange counts. On return the current stream may use the plan."""
-
-        def call(made: dict[str, Tensor], stream: int) -> Any:
-            allocate = functools.partial(self._allocate, made, False)
-            return self.native.plan(routing, allocate, add_counts, sms, stream)
-
-        inputs = (getattr(routing, "experts", None), add_counts)
-        native, made, event = self._run(call, inputs, asynchronous, after, None)
+        call, event = self._run(self._plan, routing, options)
         if event is not None:
             event.wait()
-        return Plan(native, made["plan"], None)
+        return Plan(call.plan, call.outputs["plan"], None, self.shape_of(routing))
 
-    def dispatch(
-        self,
-        x: Tensor,
-        plan: Plan | Routing,
-        # Pass these by name. Keyword-only defaults would cost a microsecond.
-        scales: Tensor | None = None,
-        weights: Tensor | None = None,
-        aux_weights: Tensor | None = None,
-        cast: Cast | None = None,
-        column_major_scales: bool = False,
-        zero_padding: bool = False,
-        zero_tail: bool = False,
-        layout: Layout | None = None,
-        ids: bool = True,
-        mask_weights: bool = True,
-        sources: bool = False,
-        source_stride: int = 0,
-        origins: bool = False,
-        out: Tensor | None = None,
-        scatter_out: Tensor | None = None,
-        arena_outputs: bool = True,
-        add_counts: Tensor | None = None,
-        hybrid: bool = True,
-        wait_cycles: Tensor | None = None,
-        crossed_bytes: Tensor | None = None,
-        mailbox: bool = False,
-        split: bool = False,
-        sms: int | None = None,
-        asynchronous: bool = False,
-        after: Event | None = None,
-        also_after: Event | None = None,
-    ) -> Dispatched:
-        """`Group.dispatch`, with these further options (K is top-k, R the number of ranks):
-
-        aux_weights: A second payload like `weights`; arrives as `_aux_weights`.
-        zero_tail: Zero the rows between the last real one (or the last group) and the capacity.
-        layout: "by_token" uses a "by_expert" plan for a "by_token" transfer. With a capacity its rows
-            are R * `max_tokens` if the routing gave that, else the capacity.
-        ids: Whether a "by_token" call returns ids. They have the routing's dtype, int32 for a map.
-        mask_weights: False delivers the source's whole row of weights in "by_token".
-        sources: Return `_sources`, int32 with one row per received token (as many rows as "by_token"
-            has) and K + 2 columns: source rank * `source_stride` + source token; source rank * K + the
-            last column routed here; then each column's "by_expert" row or -1 (all -1 for a
-            "by_token" plan).
-        origins: Return `_origins`, int32 `[2, rows]`: each real row's source token, and its source
-            rank * 256 + column. A plan made by such a call, or by a mailbox call, keeps them, and
-            only such a plan serves a mailbox combine.
-        scatter_out: For a "by_token" transfer on a "by_expert" plan, `[plan.num_rows, hidden]`, which
-            also gets each row at its "by_expert" places.
-        arena_outputs: False returns ordinary tensors, and the rows are staged.
-        add_counts: int32 `[L]`; a call that plans adds the choices of each local expert to it.
-        hybrid: Across nodes, a token goes to each node once and fans out there. False sends it to each
-            rank, as mailbox calls always do. The results are the same; ranks must agree on it.
-        wait_cycles: int64 `[R]`; the time waited for each peer is added (GPU cycles, CPU nanoseconds).
-        crossed_bytes: int64 `[1]`; the bytes of rows and scales that this rank moved to or from
-            other ranks are added.
-        mailbox: Go through the mailbox, which never waits for a peer to send and needs no arena.
-            `split` implies it.
-        also_after: A further event to wait for.
-        """
-        cached = isinstance(plan, Plan)
-        options = (
-            scales, weights, aux_weights, cast, column_major_scales, zero_padding, zero_tail, layout, ids,
-            mask_weights, sources, source_stride, origins, out, scatter_out, add_counts, hybrid, wait_cycles,
-            crossed_bytes, mailbox, split, sms,
-        )  # fmt: skip
-        routes = plan._native if cached else plan  # type: ignore[union-attr]
-
-        def call(made: dict[str, Tensor], stream: int) -> Any:
-            allocate = functools.partial(self._allocate, made, arena_outputs)
-            return self.native.dispatch(_dense_rows(x), routes, allocate, *options, stream)
-
-        routed = plan._storage if cached else getattr(plan, "experts", None)  # type: ignore[union-attr]
-        inputs = (x, routed, scales, weights, aux_weights, out, scatter_out, add_counts, wait_cycles)
-        (native, ticket), made, event = self._run(call, inputs, asynchronous, after, also_after, split)
-        get = made.get
+    def dispatch(self, x: Tensor, plan: Plan | Routing, **options: Any) -> Dispatched:
+        options["x"] = x
+        call, event = self._run(self._dispatch, plan, options)
+        outputs = call.outputs
+        get = outputs.get
+        if not isinstance(plan, Plan):
+            plan = Plan(call.plan, outputs["plan"], get("origins"), self.shape_of(plan))
         return Dispatched(
-            made["x"] if out is None else out,
-            plan if cached else Plan(native, made["plan"], get("origins")),  # type: ignore[arg-type]
+            outputs["x"] if "x" in outputs else options["out"],
+            plan,
             get("scales"),
             get("ids"),
             get("weights"),
             event,
-            self._receiver(ticket, (inputs, made)) if split else None,
+            self._receiver(call, plan) if options.get("split") else None,
             get("aux_weights"),
             get("sources"),
             get("origins"),
         )
 
-    def combine(
-        self,
-        x: Tensor,
-        plan: Plan,
-        *,
-        weights: Tensor | None = None,
-        bias: Tensor | Sequence[Tensor | None] | None = None,
-        values: Tensor | None = None,
-        sum_values: bool = False,
-        order: Order = "rank",
-        partial_sums: bool = True,
-        node_sums: bool | None = None,
-        active: Tensor | None = None,
-        layout: Layout | None = None,
-        out: Tensor | None = None,
-        wait_cycles: Tensor | None = None,
-        crossed_bytes: Tensor | None = None,
-        mailbox: bool = False,
-        split: bool = False,
-        sms: int | None = None,
-        asynchronous: bool = False,
-        after: Event | None = None,
-        also_after: Event | None = None,
-    ) -> Combined:
-        """`Group.combine`, with these further options, and those of `dispatch` with the same names:
-
-        bias: May be a pair; the sum starts from 0 + bias[0] + bias[1].
-        sum_values: For "by_token": `values` rows, of any width, are summed over ranks like `x`.
-        node_sums: Across nodes, first sum each node's terms, this rank's node included, in `order`, and
-            round that; one row per node then crosses the network. The sum takes the place of the node's
-            last column, or of its ranks. False sends the terms from rank to rank. Default: `partial_sums`,
-            unless this is a mailbox call, which cannot have it. No effect on one node.
-        active: Integer `[tokens, top_k]`; columns that are negative here are left out.
-        """
-        biases = tuple(bias) if isinstance(bias, (tuple, list)) else (bias,)
-        # Copies must be made on the call's stream, and live as long as its other operands.
-        dense: list[Any] = []
-
-        def call(made: dict[str, Tensor], stream: int) -> Any:
-            if not isinstance(plan, Plan):
-                raise InvalidArgument(f"[combine] plan is a {type(plan).__name__}; expected a Plan")
-            dense.extend(map(_dense_rows, (x, *biases)))
-            return self.native.combine(
-                dense[0],
-                plan._native,
-                functools.partial(self._allocate, made, False),
-                weights,
-                tuple(dense[1:]),
-                values,
-                sum_values,
-                order,
-                partial_sums,
-                node_sums,
-                active,
-                layout,
-                out,
-                wait_cycles,
-                crossed_bytes,
-                mailbox,
-                split,
-                sms,
-                stream,
-            )
-
-        tables = (plan._storage, plan._origins) if isinstance(plan, Plan) else ()
-        inputs = (x, weights, values, active, out, wait_cycles, *biases, *tables)
-        ticket, made, event = self._run(call, inputs, asynchronous, after, also_after, split)
+    def combine(self, x: Tensor, plan: Plan, **options: Any) -> Combined:
+        options["x"] = x
+        call, event = self._run(self._combine, plan, options)
+        outputs = call.outputs
         return Combined(
-            made["x"] if out is None else out,
-            made.get("values"),
+            outputs["x"] if "x" in outputs else options["out"],
+            outputs.get("values"),
             event,
-            self._receiver(ticket, (inputs, dense, made)) if split else None,
+            self._receiver(call, plan) if options.get("split") else None,
         )
 
-    def check_routing_size(self, topk_idx: Tensor, num_experts: int) -> int:
-        """Refuse sizes past the limits before a table is allocated for them. Returns the tokens."""
-        self.native.local_experts(num_experts)
-        tokens, top_k = topk_idx.shape if isinstance(topk_idx, Tensor) and topk_idx.dim() == 2 else (0, 1)
-        limit = _native.limits["selections"] // max(top_k, 1)
-        if tokens > limit:
-            raise InvalidArgument(f"topk_idx has {tokens} tokens; with top_k = {top_k} the limit is {limit}")
-        return tokens
-
-    def count_routing(self, topk_idx: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Count this rank's own choices, on the current stream and with no exchange.
-
-        Returns int32 tokens per rank, int32 choices per expert, and bool `[tokens, ranks]`.
-        """
-        tokens = self.check_routing_size(topk_idx, num_experts)
-        counts = (
-            torch.empty(self.size, dtype=torch.int32, device=self.device),
-            torch.empty(num_experts, dtype=torch.int32, device=self.device),
-            torch.empty(tokens, self.size, dtype=torch.bool, device=self.device),
+    def shape_of(self, routing: Routing) -> PlanShape:
+        experts = routing.experts
+        tokens, columns = experts.shape
+        return PlanShape(
+            self.name,
+            self.rank,
+            self.size,
+            tokens,
+            columns,
+            experts.dtype,
+            routing.num_experts,
+            routing.layout,
+            routing.alignment,
+            routing.capacity,
+            routing.expert_stride,
+            routing.max_tokens,
+            routing.top_k,
         )
-        if self.poison:
-            for tensor in counts:
-                _poison(tensor)
-        self.native.count_routing(topk_idx, *counts, self._current_stream())
-        return counts
+
+    def count_routing(self, ids: Tensor, num_experts: int, **options: Any) -> list[Tensor]:
+        """Return the tensors of tokenferry/routing_counts.hpp in order, on the current stream."""
+        options["num_experts"] = num_experts
+        call = _make(self.native.count_routing, ids, options, self._current_stream(), self._allocate)
+        return list(call.outputs.values())
+
+    def aside(
+        self, work: Callable[[], list[Tensor]], inputs: Iterable[object], after: Event | None, hold: bool
+    ) -> tuple[list[Tensor], Event]:
+        """Call `work`, which returns its new tensors, with the stream of asynchronous calls current."""
+        if self._side is None:
+            _wait_for(after)
+            return work(), Event()
+        return self._side.run(lambda _: (made := work(), made), _tensors_in(inputs), after, None, hold, True)
 
     def barrier(self) -> None:
         """Make the current stream wait until every rank's has reached its barrier."""
-        self._run(lambda _, stream: self.native.barrier(stream), (), False, None, None)
+        self.call("barrier")
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Make the native collective call `name` on the current stream."""
@@ -404,78 +288,71 @@ class Engine:
     def _current_stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._index) if self.on_gpu else 0
 
-    def _allocate(
-        self, made: dict[str, Tensor], use_arena: bool, names: list[str], specs: list[Spec], shared: int
-    ) -> list[int]:
-        """Put the outputs that the engine asks for in `made`. Peers write to the first `shared`."""
-        if shared and use_arena:
-            tensors = self.memory.shared(specs[:shared]) + self.memory.ordinary(specs[shared:])
-        else:
-            tensors = self.memory.ordinary(specs)
-        made.update(zip(names, tensors, strict=True))
+    def _allocate(self, shared: list[Spec], ordinary: list[Spec]) -> list[Tensor]:
+        tensors = self.memory.shared(shared) if shared else []
+        if ordinary:
+            tensors = tensors + self.memory.ordinary(ordinary)
         if self.poison:
             for tensor in tensors:
                 _poison(tensor)
-        return list(map(Tensor.data_ptr, tensors))
+        return tensors
 
     def _run(
-        self,
-        call: Callable[[dict[str, Tensor], int], Any],
-        inputs: Sequence[Tensor | None],
-        asynchronous: bool,
-        after: Event | None,
-        also_after: Event | None,
-        split: bool = False,
-    ) -> tuple[Any, dict[str, Tensor], Event | None]:
-        """Make a native call on the right stream; return its result, its outputs and its event."""
-        made: dict[str, Tensor] = {}
+        self, make: Callable[..., _native.Call], plan: Any, options: Options
+    ) -> tuple[_native.Call, Event | None]:
+        """Make a collective call on the right stream; return it and its event."""
         calls = self.native.calls
         try:
-            if asynchronous and split:
-                raise InvalidArgument("asynchronous and split are both set; a call can be only one of them")
-            if asynchronous and self.stream is not None:
-                return self._run_aside(self.stream, call, made, inputs, after, also_after)
-            if after is not None:
-                after.wait()
-            if also_after is not None:
-                also_after.wait()
-            return call(made, self._current_stream()), made, Event() if asynchronous else None
+            get, event = options.get, None
+            route = plan._native if isinstance(plan, Plan) else plan
+            if get("asynchronous"):
+                if get("split"):
+                    raise InvalidArgument(
+                        "asynchronous and split are both set; a call can be only one of them"
+                    )
+                if self._side is not None:
+                    return self._run_aside(self._side, functools.partial(make, route, options), plan, options)
+                event = Event()
+            if get("after") is not None or get("also_after") is not None:
+                _wait_for(get("after"), get("also_after"))
+            _make_rows_dense(options)
+            return make(route, options, self._current_stream(), self._allocate), event
         except BaseException:
             self.recover(calls)
             raise
 
     def _run_aside(
-        self,
-        stream: torch.cuda.Stream,
-        call: Callable[[dict[str, Tensor], int], Any],
-        made: dict[str, Tensor],
-        inputs: Sequence[Tensor | None],
-        after: Event | None,
-        also_after: Event | None,
-    ) -> tuple[Any, dict[str, Tensor], Event]:
-        current = torch.cuda.current_stream(self.device)
-        (after or Event(current)).wait(stream)
-        if also_after is not None:
-            also_after.wait(stream)
-        # Outputs are allocated on the side stream, which does not wait for what the current one freed.
-        torch.cuda.set_stream(stream)
-        try:
-            result = call(made, stream.cuda_stream)
-        finally:
-            torch.cuda.set_stream(current)
-            for tensor in inputs:
-                if isinstance(tensor, Tensor) and tensor.is_cuda:
-                    tensor.record_stream(stream)
-        for tensor in made.values():
-            tensor.record_stream(current)
-        return result, made, Event(stream)
+        self, side: SideStream, make: Callable[..., _native.Call], plan: Any, options: Options
+    ) -> tuple[_native.Call, Event]:
+        after, hold = options.get("after"), options.get("hold", False)
+        # A side stream that follows the current one may use whatever memory that one has freed.
+        switch = not hold or after is not None
+        if not switch:
+            _make_rows_dense(options)  # On the current stream, before the side stream waits for that.
 
-    def _receiver(self, ticket: int, operands: object) -> Callable[[], None]:
-        """Return the second half of a split call. The operands live until it has run."""
+        def allocate(shared: list[Spec], ordinary: list[Spec]) -> list[Tensor]:
+            tensors = self._allocate(shared, ordinary)
+            if self.poison:
+                side.follow_current()
+            return tensors
+
+        def work(stream: int) -> tuple[_native.Call, Iterable[Tensor]]:
+            _make_rows_dense(options)
+            call = make(stream, allocate)
+            return call, call.outputs.values()
+
+        tables = (
+            (plan._storage, plan._origins) if isinstance(plan, Plan) else (getattr(plan, "experts", None),)
+        )
+        inputs = _tensors_in((*options.values(), *tables, *_biases(options.get("bias"))))
+        return side.run(work, inputs, after, options.get("also_after"), hold, switch)
+
+    def _receiver(self, call: _native.Call, plan: Plan) -> Callable[[], None]:
+        """Return the second half of a split call. The call holds its operands until that has run."""
+        ticket, stream = call.ticket, self._current_stream()
         # The engine itself completes a call that is two calls old, so older operands can go.
         self._in_flight = {key: kept for key, kept in self._in_flight.items() if key > ticket - 2}
-        self._in_flight[ticket] = operands
-        stream = self._current_stream()
+        self._in_flight[ticket] = call, plan
 
         def receive() -> None:
             try:
@@ -489,6 +366,20 @@ class Engine:
         return receive
 
 
+def _make(
+    prepare: Callable[..., _native.Call],
+    route: Any,
+    options: Options,
+    stream: int,
+    allocate: Callable[..., list[Tensor]],
+) -> _native.Call:
+    """Ask, allocate, call. If anything raises on the way, leaving the block tells the peers."""
+    with prepare(route, options, stream) as call:
+        while not call.run(allocate(*call.specs())):
+            pass
+    return call
+
+
 @functools.cache
 def _packaged_ucx() -> str:
     """Return the library of the `net` extra, or "" if that is not installed."""
@@ -497,8 +388,31 @@ def _packaged_ucx() -> str:
     return os.path.join(folders[0], "lib", "libucp.so.0") if folders else ""
 
 
-def _dense_rows(x: Any) -> Any:
+def _wait_for(*events: Event | None) -> None:
+    for event in events:
+        if event is not None:
+            event.wait()
+
+
+def _tensors_in(values: Iterable[object]) -> list[Tensor]:
+    # `isinstance` is slow to say that something is no tensor.
+    return [value for value in values if hasattr(value, "record_stream")]  # type: ignore[misc]
+
+
+def _biases(bias: Any) -> Sequence[Any]:
+    return bias if isinstance(bias, (tuple, list)) else (bias,)
+
+
+def _make_rows_dense(options: Options) -> None:
     """The engine takes any distance between rows, but the elements of a row must be adjacent."""
+    x = options.get("x")
+    if isinstance(x, Tensor) and not x.is_contiguous():
+        options["x"] = _dense_rows(x)
+    if options.get("bias") is not None:
+        options["bias"] = tuple(map(_dense_rows, _biases(options["bias"])))
+
+
+def _dense_rows(x: Any) -> Any:
     return x.contiguous() if isinstance(x, Tensor) and x.dim() > 1 and x.stride(-1) != 1 else x
 
 

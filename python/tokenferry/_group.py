@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ._compile import autograd
-from ._compile.member import Member
 from ._compile.ops import needs_gradient
 from ._engine import Cast, Combined, Dispatched, Engine, Order
 from ._memory import MemoryUse
@@ -64,11 +62,6 @@ class Group:
             staging_bytes=staging_bytes,
             mailbox_bytes=mailbox_bytes,
         )
-        _ = self._member  # Now, because a compiler could not trace its making.
-
-    @functools.cached_property
-    def _member(self) -> Member:
-        return Member(self._engine)
 
     @staticmethod
     def mailbox_bytes_for(
@@ -118,11 +111,10 @@ class Group:
 
     def plan(self, routing: Routing) -> Plan:
         """Exchange counts and fix every row's place. With exact sizes, the host waits for the counts."""
-        member = self._member
         if not is_dynamo_compiling():
-            return member.adopt(self._engine.plan(routing), member.shape_of(routing))
-        if autograd.has_fixed_size(member, routing):
-            return autograd.plan(member, routing)
+            return self._engine.plan(routing)
+        if autograd.has_fixed_size(self._engine, routing):
+            return autograd.plan(self._engine, routing)
         return autograd.leave_graph(self.plan, routing)
 
     def dispatch(
@@ -164,34 +156,19 @@ class Group:
             asynchronous: Run on the group's own stream and return an event.
             after: An event to wait for. An asynchronous call waits for it instead of the current stream.
         """
-        member = self._member
+        options: dict[str, Any] = {
+            "scales": scales,
+            "weights": weights,
+            "cast": cast,
+            "column_major_scales": column_major_scales,
+            "zero_padding": zero_padding,
+            "sms": sms,
+        }
         if is_dynamo_compiling() or needs_gradient(x, weights, scales):
-            options: dict[str, Any] = {
-                "scales": scales,
-                "weights": weights,
-                "cast": cast,
-                "column_major_scales": column_major_scales,
-                "zero_padding": zero_padding,
-                "sms": sms,
-            }
             return self._as_operation("dispatch", x, plan, options, out, split, asynchronous, after)
-        got = self._engine.dispatch(
-            x,
-            plan,
-            scales=scales,
-            weights=weights,
-            cast=cast,
-            column_major_scales=column_major_scales,
-            zero_padding=zero_padding,
-            out=out,
-            split=split,
-            sms=sms,
-            asynchronous=asynchronous,
-            after=after,
+        return self._engine.dispatch(
+            x, plan, out=out, split=split, asynchronous=asynchronous, after=after, **options
         )
-        if not isinstance(plan, Plan):
-            got.plan = member.adopt(got.plan, member.shape_of(plan))
-        return got
 
     def combine(
         self,
@@ -231,33 +208,22 @@ class Group:
             split: As in `dispatch`; the plan must come from a split dispatch.
             sms, asynchronous, after: As in `dispatch`.
         """
+        options: dict[str, Any] = {
+            "weights": weights,
+            "bias": bias,
+            "values": values,
+            "order": order,
+            "partial_sums": partial_sums,
+            "sms": sms,
+        }
         compiled = is_dynamo_compiling()
-        link = None if compiled else autograd.take_link(self._member, x, plan)
+        link = None if compiled else autograd.take_link(self._engine, x, plan)
+        if link is not None:
+            options["link"] = link
         if compiled or needs_gradient(x, weights, bias, values, link):
-            options: dict[str, Any] = {
-                "weights": weights,
-                "bias": bias,
-                "values": values,
-                "order": order,
-                "partial_sums": partial_sums,
-                "sms": sms,
-            }
-            if link is not None:
-                options["link"] = link
             return self._as_operation("combine", x, plan, options, out, split, asynchronous, after)
         return self._engine.combine(
-            x,
-            plan,
-            weights=weights,
-            bias=bias,
-            values=values,
-            order=order,
-            partial_sums=partial_sums,
-            out=out,
-            split=split,
-            sms=sms,
-            asynchronous=asynchronous,
-            after=after,
+            x, plan, out=out, split=split, asynchronous=asynchronous, after=after, **options
         )
 
     def _as_operation(
@@ -272,18 +238,18 @@ class Group:
         after: Event | None,
     ) -> Any:
         """Make a call that is compiled or needs a gradient. Operations lack the last four options."""
-        member = self._member
+        engine = self._engine
         plain = out is None and after is None and not split and not asynchronous
-        if is_dynamo_compiling() and not (plain and autograd.has_fixed_size(member, plan)):
+        if is_dynamo_compiling() and not (plain and autograd.has_fixed_size(engine, plan)):
             method = getattr(self, name)
             return autograd.leave_graph(
                 method, x, plan, **options, out=out, split=split, asynchronous=asynchronous, after=after
             )
-        with autograd.checks(member):
+        with autograd.checks(engine):
             autograd.refuse(name, out=out, split=split, asynchronous=asynchronous)
             if after is not None:
                 after.wait()
-            return getattr(autograd, name)(member, x, plan, **options)
+            return getattr(autograd, name)(engine, x, plan, **options)
 
     def barrier(self) -> None:
         """Make the current stream wait until every rank's has reached its barrier."""
@@ -333,7 +299,7 @@ class Group:
         Every other rank does the same between the same two calls. It waits for this rank's queued calls,
         and cannot be undone. Earlier plans stay valid; the rows that they hold for `rank` are left alone.
         """
-        self._engine.native.mask_rank(rank, self._engine._current_stream())
+        self._engine.call_aside("mask_rank", rank)
 
     def check(self) -> None:
         """Raise the failure of an earlier call, if the device has recorded one. Never waits."""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from ._memory import reinterpret
-
-if TYPE_CHECKING:
-    from . import _native
+from . import _native
 
 Layout = Literal["by_token", "by_expert"]
+
+_MAX_TOP_K = _native.limits["top_k"]
+# `as_strided` from the tensor's own offset on, as compiled code does it: with no checks and no autograd.
+strided_view = getattr(torch._C._dynamo.guards, "_reinterpret_tensor")  # noqa: B009
 
 
 @dataclass(slots=True)
@@ -48,6 +50,66 @@ class Routing:
     top_k: int | None = None
 
 
+class PlanShape(NamedTuple):
+    """A routing without its data, for `torch.compile`. The properties are those of its native plan."""
+
+    group: str
+    rank: int
+    ranks: int
+    tokens: int
+    columns: int
+    id_dtype: torch.dtype
+    num_experts: int | None
+    layout: Any
+    alignment: int
+    capacity: int | None
+    expert_stride: int | None
+    max_tokens: int | None
+    map_top_k: int | None
+
+    @property
+    def by_expert(self) -> bool:
+        return self.layout == "by_expert"
+
+    @property
+    def exact(self) -> bool:
+        return self.capacity is None and self.expert_stride is None
+
+    @property
+    def from_map(self) -> bool:
+        return self.id_dtype == torch.bool
+
+    @property
+    def experts(self) -> int:
+        return self.columns if self.num_experts is None else self.num_experts
+
+    @property
+    def top_k(self) -> int:
+        if not self.from_map:
+            return self.columns
+        return min(self.columns, _MAX_TOP_K) if self.map_top_k is None else self.map_top_k
+
+    @property
+    def local_experts(self) -> int:
+        return (self.experts + self.ranks - 1 - self.rank) // self.ranks
+
+    @property
+    def rows(self) -> int | None:
+        return self.capacity if self.expert_stride is None else self.local_experts * self.expert_stride
+
+    def routing(self, experts: Any) -> Routing:
+        return Routing(
+            experts,
+            self.num_experts,
+            layout=self.layout,
+            alignment=self.alignment,
+            capacity=self.capacity,
+            expert_stride=self.expert_stride,
+            max_tokens=self.max_tokens,
+            top_k=self.map_top_k,
+        )
+
+
 class Plan:
     """The final row of every (token, expert) choice, and the counts. Immutable and reusable.
 
@@ -55,52 +117,57 @@ class Plan:
     order and do not write to them. L is the number of local experts and R the number of ranks.
     """
 
-    __slots__ = ("__weakref__", "_native", "_origins", "_storage")
+    __slots__ = ("__weakref__", "_link", "_native", "_origins", "_shape", "_storage")
 
-    def __init__(self, native: _native.Plan, storage: torch.Tensor, origins: torch.Tensor | None) -> None:
+    def __init__(
+        self, native: Any, storage: torch.Tensor, origins: torch.Tensor | None, shape: Any = None
+    ) -> None:
         self._native = native
         self._storage = storage
         self._origins = origins
+        self._shape: PlanShape = shape
+        # An empty output of the differentiable dispatch that awaits its combine.
+        self._link: torch.Tensor | None = None
 
     @property
     def layout(self) -> Layout:
-        return "by_expert" if self._native.by_expert else "by_token"
+        return "by_expert" if self._sizes.by_expert else "by_token"
 
     @property
     def num_tokens(self) -> int:
         """Tokens that this rank sends."""
-        return self._native.tokens
+        return self._sizes.tokens
 
     @property
     def top_k(self) -> int:
-        return self._native.top_k
+        return self._sizes.top_k
 
     @property
     def num_experts(self) -> int:
-        return self._native.experts
+        return self._sizes.experts
 
     @property
     def num_local_experts(self) -> int:
-        return self._native.local_experts
+        return self._sizes.local_experts
 
     @property
     def alignment(self) -> int:
-        return self._native.alignment
+        return self._sizes.alignment
 
     @property
     def num_rows(self) -> int:
         """Rows of a dispatch output: the exact number, or the capacity."""
-        return self._native.rows
+        return self._sizes.rows
 
     @property
     def num_received_tokens(self) -> int | None:
         """Distinct tokens that this rank receives; None unless sizes are exact."""
-        return self._native.received_tokens if self._native.exact else None
+        return self._sizes.received_tokens if self._sizes.exact else None
 
     @property
     def tokens_per_expert(self) -> list[int] | None:
         """Choices of each local expert, without padding, on the host; None unless sizes are exact."""
-        return self._native.expert_counts if self._native.exact else None
+        return self._sizes.expert_counts if self._sizes.exact else None
 
     @property
     def expert_counts(self) -> torch.Tensor:
@@ -125,26 +192,17 @@ class Plan:
         """`[1]`: 1 if this rank dropped a row for want of capacity, else 0."""
         return self._field("overflow")
 
-    def _field(self, name: str) -> torch.Tensor:
-        """Return a flat view of a table. Beyond the properties above, adapters use these:
+    @property
+    def _sizes(self) -> Any:
+        return self._shape if is_dynamo_compiling() and not self._shape.exact else self._native
 
-        - "expert_ends": `[L]` end of each expert's real rows.
-        - "padded_counts": int64 `[L]` differences of `expert_offsets`.
-        - "source_ranges": int64 `[L * R]`, first row within the expert << 32 | rows, per source rank.
-        - "routes": `[T * K * 4]` for each choice: the expert or -1; the destination rank in the low 16
-          bits; the token's index among those that this rank sends there; the same for the expert.
-        - "token_bases": `[R]` "by_token" row, on each rank, of the first token that this rank sends.
-        """
-        begin, end, wide = self._native.field(name)
-        words = self._storage[begin:end]
-        return words.view(torch.int64) if wide else words
-
-    def _table(
-        self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0
-    ) -> torch.Tensor:
-        """Return any view of a table from its entry `skip` on, for less host time than `_field` takes."""
-        begin, _, wide = self._native.field(name)
+    def _field(self, name: str, view: tuple[Any, Any, int] | None = None) -> torch.Tensor:
+        """Return a table, or a `view` of it: a shape, strides, and the entries to skip."""
         storage = self._storage
-        if wide:
-            storage, begin = storage.view(torch.int64), begin // 2
-        return reinterpret(storage, shape, strides, begin + skip)
+        if is_dynamo_compiling() and not self._shape.exact:
+            return torch.ops.tokenferry.plan_field(storage, name, *self._shape)
+        dtype, shape, strides, first = self._native.locate(name)
+        if view is not None:
+            shape, strides, skip = view
+            first += skip
+        return strided_view(storage if dtype is torch.int32 else storage.view(dtype), shape, strides, first)

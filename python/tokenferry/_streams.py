@@ -1,8 +1,14 @@
-"""Events that work on both backends."""
+"""Events that work on both backends, and the stream of asynchronous calls."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
 import torch
+
+Tensor = torch.Tensor
+Result = TypeVar("Result")
 
 
 class Event:
@@ -28,3 +34,90 @@ class Event:
         """Wait on the host for the event."""
         if self._event is not None:
             self._event.synchronize()
+
+
+class _HoldingEvent(Event):
+    """Keeps a call's tensors until the stream that made the call has waited for it."""
+
+    __slots__ = ("_held", "_home", "_side")
+
+    def __init__(self, side: torch.cuda.Stream, home: torch.cuda.Stream, held: Sequence[Tensor]) -> None:
+        self._side, self._home, self._held = side, home, held
+        super().__init__(side)
+
+    def wait(self, stream: torch.cuda.Stream | None = None) -> None:
+        if stream is None:
+            stream = torch.cuda.current_stream()
+        super().wait(stream)
+        if stream == self._home:
+            self._held = ()
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        self._held = ()
+
+    def __del__(self) -> None:
+        _record(self._held, self._side)
+
+
+class SideStream:
+    """The stream of a rank's asynchronous calls, and what PyTorch's allocator must know of their tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device, priority=-1)
+        self._index = device.index
+        self._last_current = self.stream
+
+    def run(
+        self,
+        work: Callable[[int], tuple[Result, Iterable[Tensor]]],
+        inputs: Sequence[Tensor],
+        after: Event | None,
+        also_after: Event | None,
+        hold: bool,
+        switch: bool,
+    ) -> tuple[Result, Event]:
+        """Call `work(stream)`, which returns a result and its new tensors. See `Engine` for `hold`.
+
+        Unless `switch` makes the side stream current, those belong to the current one, and are held too.
+        """
+        side, current = self.stream, self._current()
+        (after or Event(current)).wait(side)
+        if also_after is not None:
+            also_after.wait(side)
+        if not switch:
+            try:
+                result, outputs = work(side.cuda_stream)
+            except BaseException:
+                current.wait_stream(side)  # The call may have been made, and its tensors are about to go.
+                raise
+            return result, _HoldingEvent(side, current, [*inputs, *outputs])
+
+        torch.cuda.set_stream(side)
+        try:
+            result, outputs = work(side.cuda_stream)
+        except BaseException:
+            _record(inputs, side)
+            raise
+        finally:
+            torch.cuda.set_stream(current)
+        _record(outputs, current)
+        if hold:
+            return result, _HoldingEvent(side, current, inputs)
+        _record(inputs, side)
+        return result, Event(side)
+
+    def follow_current(self) -> None:
+        self.stream.wait_stream(self._current())
+
+    def _current(self) -> torch.cuda.Stream:
+        # Making the object takes several microseconds.
+        if self._last_current.cuda_stream != torch._C._cuda_getCurrentRawStream(self._index):
+            self._last_current = torch.cuda.current_stream(self._index)
+        return self._last_current
+
+
+def _record(tensors: Iterable[Tensor], stream: torch.cuda.Stream) -> None:
+    for tensor in tensors:
+        if tensor.is_cuda:
+            tensor.record_stream(stream)

@@ -15,27 +15,36 @@ from ._environment import is_set
 from ._plan import Routing
 
 _CALLS = (
-    *("plan", "dispatch", "combine", "barrier", "receive", "reject", "wait", "close"),
+    *("barrier", "receive", "reject", "wait", "close"),
     *("pp_set_config", "pp_send", "pp_recv", "agrs_set_config", "all_gather"),
     *("engram_write", "engram_fetch", "engram_finish"),
 )
 
 
+def _switches(device: torch.device) -> tuple[bool, bool]:
+    return is_set("TOKENFERRY_DEBUG"), is_set("TOKENFERRY_NVTX") and device.type == "cuda"
+
+
+def traced_call(name: str, call: Any, native: _native.Group, rank: int, device: torch.device) -> Any:
+    """Return `call`, wrapped if TOKENFERRY_DEBUG or TOKENFERRY_NVTX asks for it."""
+    logs, marks = _switches(device)
+    if marks:
+        call = functools.partial(_marked, name, call)
+    return functools.partial(_logged, native, rank, name, call) if logs else call
+
+
 def traced(native: _native.Group, rank: int, device: torch.device) -> _native.Group:
-    """Return `native`, wrapped if TOKENFERRY_DEBUG or TOKENFERRY_NVTX asks for it."""
-    logs, marks = is_set("TOKENFERRY_DEBUG"), is_set("TOKENFERRY_NVTX") and device.type == "cuda"
+    """The same for those calls of `native` that take one step."""
+    logs, marks = _switches(device)
     if not (logs or marks):
         return native
-    calls = {name: getattr(native, name) for name in _CALLS}
-    if marks:
-        calls = {name: functools.partial(_marked, name, call) for name, call in calls.items()}
     if logs:
-        calls = {name: functools.partial(_logged, native, rank, name, call) for name, call in calls.items()}
         _log(
             rank,
             f"joined as process {os.getpid()} on {device}: timeout {native.timeout:g} s, "
             f"{native.sms} SMs, {native.fixed_bytes} fixed bytes",
         )
+    calls = {name: traced_call(name, getattr(native, name), native, rank, device) for name in _CALLS}
     return cast(_native.Group, _Wrapper(native, calls))
 
 
@@ -61,7 +70,8 @@ def _marked(name: str, call: Any, *arguments: Any) -> Any:
 
 
 def _logged(native: _native.Group, rank: int, name: str, call: Any, *arguments: Any) -> Any:
-    _log(rank, " ".join(filter(None, (f"after call {native.calls}: {name}", *map(_describe, arguments[:2])))))
+    operands = (arguments[1]["x"], arguments[0]) if name in ("dispatch", "combine") else arguments[:1]
+    _log(rank, " ".join(filter(None, (f"after call {native.calls}: {name}", *map(_describe, operands)))))
     start = time.perf_counter()
     try:
         result = call(*arguments)

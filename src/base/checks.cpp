@@ -4,9 +4,14 @@
 #include <cerrno>
 #include <span>
 #include <system_error>
+#include <utility>
+
+#include "tokenferry/unstable.hpp"
 
 namespace tokenferry {
 namespace {
+
+thread_local const unstable::Names* current_names = nullptr;
 
 std::string sizes_name(std::span<const std::int64_t> sizes) {
   std::string name;
@@ -18,6 +23,16 @@ std::string sizes_name(std::span<const std::int64_t> sizes) {
 }
 
 }  // namespace
+
+const char* callers_name(const char* name) {
+  if (current_names == nullptr) return name;
+  const auto found = current_names->instead_of.find(name);
+  return found == current_names->instead_of.end() ? name : found->second.c_str();
+}
+
+std::string callers_name(DType dtype) {
+  return current_names == nullptr ? dtype.name() : current_names->dtype_prefix + dtype.name();
+}
 
 std::string device_name(int device) { return device == kCpu ? "cpu" : text("cuda:", device); }
 
@@ -45,8 +60,8 @@ void Checker::device(const char* name, const Tensor& tensor) const {
 void Checker::dtype(const char* name, const Tensor& tensor, std::initializer_list<DType> allowed) const {
   if (std::ranges::find(allowed, tensor.dtype) != allowed.end()) return;
   std::string names;
-  for (const DType dtype : allowed) names += (names.empty() ? "" : " or ") + dtype.name();
-  fail(name, " has dtype ", tensor.dtype.name(), "; expected ", names);
+  for (const DType dtype : allowed) names += (names.empty() ? "" : " or ") + callers_name(dtype);
+  fail(name, " has dtype ", tensor.dtype, "; expected ", names);
 }
 
 void Checker::shape(const char* name, const Tensor& tensor,
@@ -61,4 +76,14 @@ void Checker::dense(const char* name, const Tensor& tensor) const {
   require(tensor.is_dense(), name, " must be contiguous");
 }
 
+namespace unstable {
+
+NameScope::NameScope(const Names* names) : outer_(std::exchange(current_names, names)) {}
+NameScope::~NameScope() { current_names = outer_; }
+
+void refuse(const char* operation, const char* name, const std::string& reason) {
+  Checker(operation, kCpu).fail(name, " ", reason);
+}
+
+}  // namespace unstable
 }  // namespace tokenferry

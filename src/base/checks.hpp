@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <sstream>
 #include <string>
+#include <type_traits>
 
 #include "tokenferry/error.hpp"
 #include "tokenferry/tensor.hpp"
@@ -24,6 +25,10 @@ std::string text(const Parts&... parts) {
 std::string device_name(int device);
 std::string shape_name(const Tensor& tensor);
 
+/// What this thread's caller calls an operation, an argument or a dtype: see `unstable::Names`.
+const char* callers_name(const char* name);
+std::string callers_name(DType dtype);
+
 /// Throws kSystem, or kOutOfMemory, for `errno`.
 [[noreturn]] void throw_errno(const char* action);
 
@@ -34,9 +39,10 @@ class Checker {
 
   Checker(const char* operation, int device) : operation_(operation), device_(device) {}
 
+  /// A name must be a part of its own, so that the caller's can take its place.
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
-    throw Error(ErrorCode::kInvalidArgument, text("[", operation_, "] ", parts...));
+    throw Error(ErrorCode::kInvalidArgument, text("[", callers_name(operation_), "] ", shown(parts)...));
   }
 
   template <class... Parts>
@@ -66,6 +72,15 @@ class Checker {
   }
 
  private:
+  template <class Part>
+  static decltype(auto) shown(const Part& part) {
+    if constexpr (std::is_convertible_v<const Part&, const char*> || std::is_same_v<Part, DType>) {
+      return callers_name(part);
+    } else {
+      return part;
+    }
+  }
+
   const char* operation_;
   int device_;
 };

@@ -1,8 +1,11 @@
-#include "extras/all_gather.hpp"
+// The host's part in all-gathers. kernels/extras/gather.hpp has the protocol.
+#include "tokenferry/all_gather.hpp"
 
 #include <cstring>
 
 #include "kernels/extras/gather.hpp"
+#include "runtime/engine.hpp"
+#include "tokenferry/unstable.hpp"
 
 namespace tokenferry {
 
@@ -16,19 +19,21 @@ struct Gathers {
   std::int64_t gathers = 0;
 };
 
-namespace gathers {
+namespace all_gather {
 namespace {
+
+constexpr const char* kConfigure = "all_gather::configure";
 
 enum Word : std::uint8_t { kSessionBytes, kSessionGathers, kBlock };
 
 Gathers& configured(const Checker& check, const Membership& member) {
-  if (!member.gathers) check.fail("no agrs_set_config has succeeded on this buffer");
+  if (!member.gathers) check.fail("no ", kConfigure, " has succeeded on this ", "group");
   return *member.gathers;
 }
 
 Gathers& in_session(const Checker& check, const Membership& member) {
   Gathers& state = configured(check, member);
-  check.require(state.open, "no session is open; call create_agrs_session or use agrs_new_session");
+  check.require(state.open, "no session is open; call ", "open_session");
   return state;
 }
 
@@ -39,11 +44,22 @@ std::vector<std::int64_t> lay_out(const Checker& check, const Gathers& state,
   for (const std::int64_t bytes : sizes) {
     check.range("the size of a tensor in bytes", bytes, 0, kMostBytes);
     const std::int64_t end = places.back() + bytes * std::ssize(state.blocks);
-    check.require(bytes == 0 || end <= state.block.shape[0], "the session would need ", end,
-                  " bytes but num_max_session_bytes is ", state.block.shape[0]);
+    check.require(bytes == 0 || end <= state.block.shape[0], "the session would need ", end, " bytes but ",
+                  "session_bytes", " is ", state.block.shape[0]);
     places.push_back(std::min(protocol::round_up<std::int64_t>(end, 32), state.block.shape[0]));
   }
   return places;
+}
+
+std::vector<Tensor> results_at(const Gathers& state, std::span<const std::int64_t> places,
+                               std::span<const std::int64_t> sizes) {
+  std::vector<Tensor> results;
+  for (std::size_t index = 0; index < sizes.size(); ++index) {
+    results.push_back(Tensor::dense(state.block.as<std::byte>() + places[index], kUInt8,
+                                    {std::ssize(state.blocks), sizes[index]}, state.block.device));
+    results.back().owner = state.block.owner;
+  }
+  return results;
 }
 
 void write_fingerprint(protocol::Fingerprint& agreed, std::span<const std::int64_t> sizes,
@@ -66,17 +82,17 @@ void write_fingerprint(protocol::Fingerprint& agreed, std::span<const std::int64
 
 }  // namespace
 
-Tensor configure(Engine& engine, std::int64_t session_bytes, std::int64_t session_gathers,
-                 std::int64_t budget, Stream stream) {
-  Engine::Turn turn(engine, "agrs_set_config", stream);
+Tensor configure(Group& group, const Options& options, Stream stream) {
+  const auto [session_bytes, session_gathers, budget] = options;
+  Engine& engine = group.engine();
+  Engine::Turn turn(engine, callers_name(kConfigure), stream);
   Membership& member = turn.member();
   turn.check.require(!engine.net_context, "the group spans ", engine.nodes.count(),
                      " nodes; all-gathers need all ranks on one");
   turn.check.require(!member.gathers || !member.gathers->open, "a session is open");
-  turn.check.require(session_bytes >= 1 && session_bytes <= std::min(budget, kMostBytes),
-                     "num_max_session_bytes is ", session_bytes, "; it must be between 1 and num_bytes, ",
-                     budget);
-  turn.check.require(session_gathers >= 1, "num_max_all_gathers_per_session is ", session_gathers,
+  turn.check.require(session_bytes >= 1 && session_bytes <= std::min(budget, kMostBytes), "session_bytes",
+                     " is ", session_bytes, "; it must be between 1 and ", "budget", ", ", budget);
+  turn.check.require(session_gathers >= 1, "session_gathers", " is ", session_gathers,
                      "; it must be at least 1");
   const auto state = std::make_shared<Gathers>();
   state->block = turn.shared_block(session_bytes);
@@ -85,7 +101,7 @@ Tensor configure(Engine& engine, std::int64_t session_bytes, std::int64_t sessio
   const Notes notes = turn.meet(protocol::kGatherSetup, own, [&] {
     member.gathers.reset();  // A peer may have freed its old block.
   });
-  turn.require_agreement(notes, {"num_max_session_bytes", "num_max_all_gathers_per_session"});
+  turn.require_agreement(notes, {callers_name("session_bytes"), callers_name("session_gathers")});
   for (int rank = 0; rank < engine.ranks; ++rank) {
     const std::optional<Note>& note = notes[rank];
     state->blocks.push_back(note ? member.peers->base(rank) + (*note)[kBlock] : nullptr);
@@ -94,36 +110,36 @@ Tensor configure(Engine& engine, std::int64_t session_bytes, std::int64_t sessio
   return state->block;
 }
 
-void open_session(Engine& engine) {
-  const Engine::PointToPointTurn turn(engine, "create_agrs_session");
+void open_session(Group& group) {
+  const Engine::PointToPointTurn turn(group.engine(), "all_gather::open_session");
   Gathers& state = configured(turn.check, turn.member());
   turn.check.require(!state.open, "a session is already open; they do not nest");
   state.open = true;
   state.cursor = state.gathers = 0;
 }
 
-void close_session(Engine& engine) {
-  const Engine::PointToPointTurn turn(engine, "destroy_agrs_session");
+void close_session(Group& group) {
+  const Engine::PointToPointTurn turn(group.engine(), "all_gather::close_session");
   in_session(turn.check, turn.member()).open = false;
 }
 
-std::vector<std::int64_t> next_places(Engine& engine, std::span<const std::int64_t> sizes) {
-  const Engine::PointToPointTurn turn(engine, "agrs_get_inplace_tensor");
-  std::vector<std::int64_t> places = lay_out(turn.check, in_session(turn.check, turn.member()), sizes);
-  places.pop_back();
-  return places;
+std::vector<Tensor> next_results(Group& group, std::span<const std::int64_t> bytes) {
+  const Engine::PointToPointTurn turn(group.engine(), "all_gather::next_results");
+  const Gathers& state = in_session(turn.check, turn.member());
+  return results_at(state, lay_out(turn.check, state, bytes), bytes);
 }
 
-std::vector<std::int64_t> all_gather(Engine& engine, std::span<const Tensor> tensors, Stream stream) {
+std::vector<Tensor> gather(Group& group, std::span<const Tensor> tensors, Stream stream) {
+  Engine& engine = group.engine();
   Engine::Turn turn(engine, "all_gather", stream);
   const Checker& check = turn.check;
   Gathers& state = in_session(check, turn.member());
   check.require(state.gathers < state.most_gathers, "this is gather ", state.gathers + 1,
-                " of the session but num_max_all_gathers_per_session is ", state.most_gathers);
+                " of the session but ", "session_gathers", " is ", state.most_gathers);
   std::vector<std::int64_t> sizes;
   for (const Tensor& tensor : tensors) {
-    check.device("t", tensor);
-    check.dense("t", tensor);
+    check.device("tensor", tensor);
+    check.dense("tensor", tensor);
     sizes.push_back(tensor.span_bytes());
   }
   std::vector<std::int64_t> places = lay_out(check, state, sizes);
@@ -154,9 +170,16 @@ std::vector<std::int64_t> all_gather(Engine& engine, std::span<const Tensor> ten
   });
   state.cursor = places.back();
   ++state.gathers;
-  places.pop_back();
-  return places;
+  return results_at(state, places, sizes);
 }
 
-}  // namespace gathers
+}  // namespace all_gather
+
+void unstable::copy_without_sms(Group& group, const Tensor& target, const Tensor& source, Stream stream) {
+  const Engine::PointToPointTurn turn(group.engine(), "copy");
+  turn.check.require(target.span_bytes() == source.span_bytes(), "target has ", target.span_bytes(),
+                     " bytes but source has ", source.span_bytes());
+  turn.member().backend->copy_without_sms(target.data, source.data, source.span_bytes(), stream);
+}
+
 }  // namespace tokenferry

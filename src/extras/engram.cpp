@@ -1,4 +1,5 @@
-#include "extras/engram.hpp"
+// The host's part in Engram's tables. kernels/extras/fetch.hpp has the protocol.
+#include "tokenferry/engram.hpp"
 
 #include <cstring>
 
@@ -33,6 +34,9 @@ namespace {
 
 using protocol::round_up;
 
+constexpr const char* kWrite = "engram::write";
+constexpr const char* kFetch = "engram::fetch";
+
 enum Word : std::uint8_t { kEntries, kHidden, kElementBytes, kSerial, kService };
 
 int blocks_for(const Engine& engine, const FetchCall& call) {
@@ -64,8 +68,8 @@ class Writer {
     // If a meeting is in doubt, a peer may be writing its table.
     const auto drop_store = [this] { member_.engram.reset(); };
     const Notes notes = turn_.meet(protocol::kTableWrite, note, drop_store, true);
-    turn_.require_agreement(notes,
-                            {"the rows of storage", "the columns of storage", "storage's element size"});
+    turn_.require_agreement(notes, {callers_name("the entries"), callers_name("the hidden size"),
+                                    callers_name("the element size")});
 
     // No rank fetches between the two meetings. If the second fails, none has a table.
     const std::shared_ptr<EngramStore> old = std::exchange(member_.engram, nullptr);
@@ -99,8 +103,9 @@ class Writer {
       if (memory)
         return std::make_shared<HostTable>(*member_.backend, std::move(memory), serial, own_->bytes);
     }
-    throw Error(ErrorCode::kPeerError, text("[engram_write] the table of rank ", rank, " did not reach rank ",
-                                            engine_.rank, "; see that rank's error, and check `ulimit -n`"));
+    throw Error(ErrorCode::kPeerError,
+                text("[", callers_name(kWrite), "] the table of rank ", rank, " did not reach rank ",
+                     engine_.rank, "; see that rank's error, and check `ulimit -n`"));
   }
 
   void upload_addresses() {
@@ -150,10 +155,10 @@ class Writer {
 
 void add_scales(const Checker& check, const Operands& operands, FetchCall& call) {
   const Tensor& scales = operands.scales;
-  check.tensor("sf", scales, {}, {call.ranks * call.entries, Checker::kAny});
-  check.require(scales.dtype.bytes() == 4, "sf has dtype ", scales.dtype, "; expected four bytes");
-  check.range("the columns of sf", scales.shape[1], 0, kMaxRowBytes);
-  check.tensor("the fetched sf", operands.out_scales, {scales.dtype},
+  check.tensor("scales", scales, {}, {call.ranks * call.entries, Checker::kAny});
+  check.require(scales.dtype.bytes() == 4, "scales", " has dtype ", scales.dtype, "; expected four bytes");
+  check.range("the columns of scales", scales.shape[1], 0, kMaxRowBytes);
+  check.tensor("out_scales", operands.out_scales, {scales.dtype},
                {operands.indices.shape[0], call.columns * scales.shape[1]});
   call.scales = matrix_of(scales);
   call.out_scales = matrix_of(operands.out_scales);
@@ -162,25 +167,25 @@ void add_scales(const Checker& check, const Operands& operands, FetchCall& call)
 
 }  // namespace
 
-void write(Engine& engine, const Tensor& rows, std::int64_t table_budget, std::int64_t result_budget,
-           Stream stream) {
-  Engine::Turn turn(engine, "engram_write", stream);
-  const Checker check("engram_write", rows.device == kCpu ? kCpu : engine.device);
-  check.tensor("storage", rows, {}, {Checker::kAny, Checker::kAny});
-  check.dense("storage", rows);
-  check.range("a row of storage, in bytes,", rows.shape[1] * rows.dtype.bytes(), 1, kMaxRowBytes);
-  check.require(rows.span_bytes() <= table_budget, "storage has ", rows.span_bytes(),
-                " bytes but num_cpu_bytes is ", table_budget);
-  check.range("num_bytes - num_cpu_bytes", result_budget, 0, kMostBytes);
-  Writer(turn, stream).run(rows, result_budget);
+void write(Group& group, const Tensor& rows, const Options& options, Stream stream) {
+  Engine::Turn turn(group.engine(), callers_name(kWrite), stream);
+  const Checker check(kWrite, rows.device == kCpu ? kCpu : group.device());
+  check.tensor("rows", rows, {}, {Checker::kAny, Checker::kAny});
+  check.dense("rows", rows);
+  check.range("a row, in bytes,", rows.shape[1] * rows.dtype.bytes(), 1, kMaxRowBytes);
+  check.require(rows.span_bytes() <= options.table_bytes, "rows", " has ", rows.span_bytes(), " bytes but ",
+                "table_bytes", " is ", options.table_bytes);
+  check.range("fetch_bytes", options.fetch_bytes, 0, kMostBytes);
+  Writer(turn, stream).run(rows, options.fetch_bytes);
 }
 
-std::int64_t fetch(Engine& engine, const Operands& operands, Stream stream) {
+std::int64_t fetch(Group& group, const Operands& operands, Stream stream) {
   static std::atomic<std::int64_t> last_ticket = 0;
-  const Engine::PointToPointTurn turn(engine, "engram_fetch");
+  Engine& engine = group.engine();
+  const Engine::PointToPointTurn turn(engine, kFetch);
   const Checker& check = turn.check;
   const Membership& member = turn.member();
-  if (!member.engram) check.fail("no engram_write has succeeded on this buffer");
+  if (!member.engram) check.fail("no ", kWrite, " has succeeded on this ", "group");
   EngramStore& tables = *member.engram;
   const Tensor& indices = operands.indices;
   check.tensor("indices", indices, {kInt32, kInt64}, {Checker::kAny, Checker::kAny});
@@ -192,11 +197,10 @@ std::int64_t fetch(Engine& engine, const Operands& operands, Stream stream) {
   call.columns = indices.shape[1];
   call.items = indices.shape[0] * call.columns;
   check.require(call.items <= tables.result_budget / call.row_bytes, "the result has ", call.items,
-                " rows of ", call.row_bytes, " bytes but num_bytes - num_cpu_bytes is ",
-                tables.result_budget);
-  check.tensor("the fetched data", operands.out, {tables.dtype},
+                " rows of ", call.row_bytes, " bytes but ", "fetch_bytes", " is ", tables.result_budget);
+  check.tensor("out", operands.out, {tables.dtype},
                {indices.shape[0], call.columns * call.row_bytes / tables.dtype.bytes()});
-  check.dense("the fetched data", operands.out);
+  check.dense("out", operands.out);
   call.out = operands.out.as<std::byte>();
   if (operands.scales) add_scales(check, operands, call);
 
@@ -210,8 +214,9 @@ std::int64_t fetch(Engine& engine, const Operands& operands, Stream stream) {
   return ticket;
 }
 
-void finish(Engine& engine, std::int64_t ticket, Stream stream) {
-  const Engine::PointToPointTurn turn(engine, "engram_fetch");
+void finish(Group& group, std::int64_t ticket, Stream stream) {
+  Engine& engine = group.engine();
+  const Engine::PointToPointTurn turn(engine, kFetch);
   const Membership& member = turn.member();
   if (member.engram) {
     const auto& pending = member.engram->pending;

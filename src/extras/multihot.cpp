@@ -1,4 +1,4 @@
-#include "extras/multihot.hpp"
+#include "tokenferry/multihot.hpp"
 
 #include <algorithm>
 #include <cstdint>

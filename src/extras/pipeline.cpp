@@ -1,10 +1,12 @@
-#include "extras/pipeline.hpp"
+// The host's part in the pipeline. kernels/extras/pipeline.hpp has the protocol.
+#include "tokenferry/pipeline.hpp"
 
 #include <algorithm>
 #include <cstring>
 
 #include "net/network.hpp"
 #include "net/slots.hpp"
+#include "runtime/engine.hpp"
 
 namespace tokenferry {
 
@@ -39,6 +41,8 @@ constexpr std::int64_t kCopyEngineBytes = 1 << 20;
 constexpr std::int64_t kMostDepth = 1 << 20;
 // The posts of all four ends must fit the proxy's ring.
 constexpr std::int64_t kMostRemoteDepth = 256;
+
+constexpr const char* kConfigure = "pipeline::configure";
 
 enum Word : std::uint8_t { kMessageBytes, kDepth, kBlock, kService, kInboxes };
 
@@ -169,31 +173,32 @@ int check_transfer(const Engine::PointToPointTurn& turn, bool sends, const Tenso
                    std::int64_t peer) {
   const Checker& check = turn.check;
   const Pipeline* pipeline = turn.member().pipeline.get();
-  if (pipeline == nullptr) check.fail("no pp_set_config has succeeded on this buffer");
+  if (pipeline == nullptr) check.fail("no ", kConfigure, " has succeeded on this ", "group");
   const Ring ring{turn.engine.rank, turn.engine.ranks};
-  const char* name = sends ? "dst_rank_idx" : "src_rank_idx";
+  const char* name = sends ? "destination" : "source";
   check.require(peer == ring.peer(0) || peer == ring.peer(1), name, " is ", peer, "; the neighbours of rank ",
                 ring.rank, " are ", ring.peer(1), " and ", ring.peer(0));
   const int queue = (sends ? kSends : kReceives) + (peer == ring.peer(0) ? 0 : 1);
-  check.require(pipeline->ends.at(queue).present, name, " is ", peer, ", which was masked in pp_set_config");
-  check.device("t", tensor);
-  check.dense("t", tensor);
-  check.require(tensor.span_bytes() <= pipeline->message_bytes, "t has ", tensor.span_bytes(),
-                " bytes but num_max_tensor_bytes is ", pipeline->message_bytes);
+  check.require(pipeline->ends.at(queue).present, name, " is ", peer, ", which was masked in ", kConfigure);
+  check.device("tensor", tensor);
+  check.dense("tensor", tensor);
+  check.require(tensor.span_bytes() <= pipeline->message_bytes, "tensor", " has ", tensor.span_bytes(),
+                " bytes but ", "message_bytes", " is ", pipeline->message_bytes);
   return queue;
 }
 
 void transfer(Engine& engine, bool sends, const Tensor& tensor, std::int64_t peer, std::int64_t sms,
               Stream stream) {
-  const Engine::PointToPointTurn turn(engine, sends ? "pp_send" : "pp_recv");
+  const char* operation = sends ? "pipeline::send" : "pipeline::receive";
+  const Engine::PointToPointTurn turn(engine, operation);
   const int queue = check_transfer(turn, sends, tensor, peer);
-  turn.check.require(sms >= 0, "num_sms is ", sms, "; it must be at least 0");
+  turn.check.require(sms >= 0, "sms", " is ", sms, "; it must be at least 0");
   // Before the launch, so that a call that raises an earlier failure has done nothing.
   turn.raise_failure();
   if (sends && std::atomic_ref(turn.member().link->lost[peer]).load() != 0) {
-    throw Error(ErrorCode::kPeerLost,
-                text("[pp_send] rank ", peer, " died or closed its group, or its link failed, before rank ",
-                     engine.rank, " could send to it"));
+    throw Error(ErrorCode::kPeerLost, text("[", callers_name(operation), "] rank ", peer,
+                                           " died or closed its group, or its link failed, before rank ",
+                                           engine.rank, " could send to it"));
   }
 
   Backend& backend = *turn.member().backend;
@@ -223,13 +228,14 @@ void transfer(Engine& engine, bool sends, const Tensor& tensor, std::int64_t pee
 
 }  // namespace
 
-void configure(Engine& engine, std::int64_t message_bytes, std::int64_t depth, std::int64_t budget,
-               Stream stream) {
-  Engine::Turn turn(engine, "pp_set_config", stream);
-  turn.check.range("num_max_tensor_bytes", message_bytes, 1, kMostBytes);
-  turn.check.range("num_max_inflight_tensors", depth, 1, engine.net_context ? kMostRemoteDepth : kMostDepth);
-  turn.check.require(message_bytes <= budget / 4 / depth, "4 x num_max_tensor_bytes (", message_bytes,
-                     ") x num_max_inflight_tensors (", depth, ") exceeds num_bytes, ", budget);
+void configure(Group& group, const Options& options, Stream stream) {
+  const auto [message_bytes, depth, budget] = options;
+  Engine& engine = group.engine();
+  Engine::Turn turn(engine, callers_name(kConfigure), stream);
+  turn.check.range("message_bytes", message_bytes, 1, kMostBytes);
+  turn.check.range("depth", depth, 1, engine.net_context ? kMostRemoteDepth : kMostDepth);
+  turn.check.require(message_bytes <= budget / 4 / depth, "4 x ", "message_bytes", " (", message_bytes,
+                     ") x ", "depth", " (", depth, ") exceeds ", "budget", ", ", budget);
   Membership& member = turn.member();
   Builder builder(turn, message_bytes, depth, stream);
   const Notes notes = turn.meet(protocol::kPipelineSetup, builder.note(), [&] {
@@ -237,7 +243,7 @@ void configure(Engine& engine, std::int64_t message_bytes, std::int64_t depth, s
     member.arena->quarantine();
     member.pipeline.reset();
   });
-  turn.require_agreement(notes, {"num_max_tensor_bytes", "num_max_inflight_tensors"});
+  turn.require_agreement(notes, {callers_name("message_bytes"), callers_name("depth")});
   // A masked rank that wakes still writes to the old block.
   if (member.pipeline && !std::ranges::all_of(notes, [](const auto& note) { return note.has_value(); }))
     member.arena->quarantine();
@@ -246,12 +252,12 @@ void configure(Engine& engine, std::int64_t message_bytes, std::int64_t depth, s
     member.pipeline->ends.at(queue).failures = engine.queue_failures(queue);
 }
 
-void send(Engine& engine, const Tensor& tensor, std::int64_t peer, std::int64_t sms, Stream stream) {
-  transfer(engine, true, tensor, peer, sms, stream);
+void send(Group& group, const Tensor& tensor, std::int64_t destination, Stream stream, std::int64_t sms) {
+  transfer(group.engine(), true, tensor, destination, sms, stream);
 }
 
-void receive(Engine& engine, const Tensor& tensor, std::int64_t peer, std::int64_t sms, Stream stream) {
-  transfer(engine, false, tensor, peer, sms, stream);
+void receive(Group& group, const Tensor& tensor, std::int64_t source, Stream stream, std::int64_t sms) {
+  transfer(group.engine(), false, tensor, source, sms, stream);
 }
 
 }  // namespace pipeline

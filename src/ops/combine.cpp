@@ -1,6 +1,7 @@
 // The host's part in combine: checks, outputs and the description of the call.
 #include <algorithm>
 
+#include "ops/collective_call.hpp"
 #include "ops/operands.hpp"
 #include "runtime/failures.hpp"
 
@@ -9,18 +10,14 @@ namespace {
 
 using protocol::Call;
 
-class Combiner {
+class Combiner final : public CollectiveCall {
  public:
-  Combiner(Engine::Turn& turn, const PlanState& plan, const CombineOptions& options)
-      : turn_(turn),
-        check_(turn.check),
-        plan_(plan),
+  Combiner(Engine& engine, const Tensor& given, const Plan& plan, const CombineOptions& options)
+      : CollectiveCall(engine, "combine", options),
+        plan_(PlanState::of(turn_, plan)),
         options_(options),
-        rows_(check_, plan, options.layout),
-        call_(turn.new_call(protocol::kCombine)) {}
-
-  Combined run(const Tensor& given) {
-    const int budget = turn_.blocks(options_);
+        rows_(check_, plan_, options.layout),
+        call_(turn_.new_call(protocol::kCombine)) {
     plan_.describe(call_);
     describe_transfer(turn_, options_, call_);
     check_.device("x", given);
@@ -44,33 +41,31 @@ class Combiner {
         {cells(true), cells(false), std::int64_t{4} * cells(false) * call_.header.fingerprint.value_width},
         call_);
     describe_origins();
-    Engine& engine = turn_.engine;
-    const int blocks = protocol::offer(
-        call_, engine.settings,
-        {engine.net_context.has_value(), engine.in_arena(x), plan_.exact, plan_.max_tokens, budget});
-
-    Combined result;
-    Outputs outputs;
+    reachable_ = engine.in_arena(x);
     if (options_.out) {
       check_.tensor("out", options_.out, {x.dtype}, {plan_.tokens, x.shape[1]});
       check_output_rows(check_, "out", options_.out);
-      result.x = options_.out;
-    } else {
-      outputs.request(
-          result.x, {"x", Tensor::dense(nullptr, x.dtype, {plan_.tokens, x.shape[1]}, plan_.device), false});
     }
-    if (options_.values) {
-      outputs.request(
-          result.values,
-          {"values",
-           Tensor::dense(nullptr, kFloat32, {plan_.tokens, call_.combine.out_value_width}, plan_.device),
-           false});
-    }
-    outputs.allocate(turn_, options_);
-    call_.combine.out = matrix_of(result.x);
-    call_.combine.out_values = result.values.as<float>();
-    result.ticket = turn_.run(call_, blocks, options_.split);
-    return result;
+    unstable::CombineSizes<std::int64_t> sizes{plan_.tokens, x.dtype, {}, {}};
+    if (!options_.out) sizes.hidden = x.shape[1];
+    if (options_.values) sizes.value_width = call_.combine.out_value_width;
+    ask(unstable::output_specs(sizes));
+  }
+
+  bool run() override {
+    const Combined outputs = result();
+    call_.combine.out = matrix_of(outputs.x);
+    call_.combine.out_values = outputs.values.as<float>();
+    const Engine& engine = turn_.engine;
+    const int blocks =
+        protocol::offer(call_, engine.settings,
+                        {engine.net_context.has_value(), reachable_, plan_.exact, plan_.max_tokens, budget_});
+    ticket = turn_.run(call_, blocks, options_.split);
+    return true;
+  }
+
+  [[nodiscard]] Combined result() const {
+    return {options_.out ? options_.out : output("x"), output("values"), ticket};
   }
 
  private:
@@ -89,8 +84,8 @@ class Combiner {
 
   void describe_terms(const Tensor& x) {
     protocol::Fingerprint& agreed = call_.header.fingerprint;
-    check_.require(!options_.weights || rows_.by_expert,
-                   "weights need the layout by_expert; a by_token row already sums several experts");
+    check_.require(!options_.weights || rows_.by_expert, "weights",
+                   " need the layout by_expert; a by_token row already sums several experts");
     check_weights(check_, "weights", options_.weights, plan_);
     call_.weights = matrix_of(options_.weights);
     agreed.weight_width = options_.weights ? plan_.weight_width() : 0;
@@ -137,19 +132,24 @@ class Combiner {
         "a split or mailbox combine needs a plan that a split or mailbox dispatch made, in the same layout");
   }
 
-  Engine::Turn& turn_;
-  const Checker& check_;
   const PlanState& plan_;
   const CombineOptions& options_;
   ReceivedRows rows_;
   Call call_;
+  bool reachable_ = false;
 };
 
 }  // namespace
 
 Combined Group::combine(const Tensor& x, const Plan& plan, const CombineOptions& options) {
-  Engine::Turn turn(*engine_, "combine", options.stream);
-  return Combiner(turn, PlanState::of(turn, plan), options).run(x);
+  Combiner call(*engine_, x, plan, options);
+  call.complete(options);
+  return call.result();
+}
+
+unstable::Prepared unstable::prepare_combine(Group& group, const Tensor& x, const Plan& plan,
+                                             const CombineOptions& options) {
+  return std::make_unique<Combiner>(group.engine(), x, plan, options);
 }
 
 }  // namespace tokenferry

@@ -1,6 +1,7 @@
 // The host's part in dispatch: checks, outputs and the description of the call.
-#include <algorithm>
+#include <utility>
 
+#include "ops/collective_call.hpp"
 #include "ops/operands.hpp"
 #include "runtime/failures.hpp"
 
@@ -9,74 +10,128 @@ namespace {
 
 using protocol::Call;
 
-class Dispatcher {
+class Dispatcher final : public CollectiveCall {
  public:
-  /// Checks everything that does not depend on the number of rows received.
-  Dispatcher(Engine::Turn& turn, const Tensor& x, const PlanState& plan, const DispatchOptions& options)
-      : turn_(turn),
-        check_(turn.check),
+  /// With exact sizes, planning is a step of its own. Otherwise one kernel plans and dispatches.
+  Dispatcher(Engine& engine, const Tensor& x, const Routing& routing, const DispatchOptions& options)
+      : CollectiveCall(engine, "dispatch", options),
         x_(x),
-        plan_(plan),
         options_(options),
-        blocks_(turn.blocks(options)) {
-    check_.tensor("x", x, {}, {Checker::kAny, Checker::kAny});
-    check_.require(x.shape[0] == plan.tokens, "the routing has ", plan.tokens, " rows but x has ",
-                   x.shape[0]);
-    check_dense_rows(check_, "x", x);
-    row_bytes_ = check_row_size(check_, "x", x.shape[1], x.dtype);
-    read_scales();
-    check_weights(check_, "weights", options.weights, plan);
-    check_weights(check_, "aux_weights", options.aux_weights, plan);
-    check_add_counts(check_, plan, options.add_counts);
-    check_.range("source_stride", options.source_stride, 0, kMaxRows / plan.ranks);
-    const ReceivedRows rows(check_, plan, options.layout);
-    check_.require(!options.scatter_out || (plan.by_expert && !rows.by_expert),
-                   "scatter_out needs a by_token transfer on a by_expert plan");
+        choices_(&routing.experts),
+        made_(std::make_shared<PlanState>(PlanState::of(engine, check_, routing))),
+        plan_(*made_),
+        plans_first_(plan_.exact) {
+    check_inputs();
+    check_.require(!plan_.exact || !options.split,
+                   "split needs a capacity or an expert_stride, since exact sizes wait for every peer");
+    plans_first_ ? ask(unstable::output_specs(plan_.sizes())) : prepare_transfer();
   }
 
-  /// Makes the call. `made` is the plan if it is new, and `choices` are given if this call also makes it.
-  Dispatched run(PlanState* made, const Tensor* choices) {
-    const ReceivedRows rows(check_, plan_, options_.layout);
-    const bool own_layout = rows.by_expert == plan_.by_expert;
-    const bool mailbox = options_.mailbox || options_.split;
-    Call call = turn_.new_call(choices != nullptr ? protocol::kPlanAndDispatch : protocol::kDispatch);
-    plan_.describe(call);
-    describe_transfer(turn_, options_, call);
-    if (options_.hybrid && !mailbox && turn_.engine.net_context) call.header.flags |= protocol::kHybrid;
-    describe_inputs(call);
-    if (options_.out) check_out(rows);
-    if (options_.scatter_out) describe_scatter(call);
+  Dispatcher(Engine& engine, const Tensor& x, const Plan& plan, const DispatchOptions& options)
+      : CollectiveCall(engine, "dispatch", options),
+        x_(x),
+        options_(options),
+        plan_(PlanState::of(turn_, plan)) {
+    check_.require(!options.add_counts, "add_counts", " needs a call that plans; this one reuses a plan");
+    check_inputs();
+    prepare_transfer();
+  }
 
-    Dispatched result;
-    Outputs outputs;
-    Tensor storage;
-    if (choices != nullptr) outputs.request(storage, plan_.storage_request());
-    request_outputs(outputs, rows, result, options_.origins || (mailbox && made != nullptr && own_layout),
-                    !mailbox);
-    outputs.allocate(turn_, options_);
-    if (choices != nullptr) {
-      made->adopt_storage(check_, storage);
-      call.plan = storage.as<std::int32_t>();
-      describe_routing(call, *choices, options_.add_counts);
+  bool run() override {
+    if (const Tensor& tables = output("plan")) made_->adopt_storage(check_, tables);
+    if (std::exchange(plans_first_, false)) {
+      made_->make(turn_, *std::exchange(choices_, nullptr), options_.add_counts, budget_, true);
+      prepare_transfer();
+      return false;
     }
-    if (made != nullptr && own_layout) made->origins = result.origins;
-    const int blocks = describe_outputs(call, rows, result);
-    result.ticket = turn_.run(call, blocks, options_.split);
-    return result;
+    if (choices_ != nullptr) {
+      call_.plan = plan_.storage.as<std::int32_t>();
+      describe_routing(call_, *choices_, options_.add_counts);
+    }
+    const ReceivedRows rows(check_, plan_, options_.layout);
+    if (made_ && rows.by_expert == plan_.by_expert) made_->origins = output("origins");
+    const int blocks = describe_outputs(call_, rows, result({}));
+    ticket = turn_.run(call_, blocks, options_.split);
+    if (made_) new_plan.emplace(made_);
+    return true;
+  }
+
+  [[nodiscard]] Dispatched result(const Plan& reused) const {
+    return {new_plan.value_or(reused),
+            options_.out ? options_.out : output("x"),
+            output("scales"),
+            output("ids"),
+            output("weights"),
+            output("aux_weights"),
+            output("sources"),
+            output("origins"),
+            ticket};
   }
 
  private:
+  /// Checks everything that does not depend on the number of rows received.
+  void check_inputs() {
+    check_.tensor("x", x_, {}, {Checker::kAny, Checker::kAny});
+    check_.require(x_.shape[0] == plan_.tokens, "the routing", " has ", plan_.tokens, " rows but ", "x",
+                   " has ", x_.shape[0]);
+    check_dense_rows(check_, "x", x_);
+    row_bytes_ = check_row_size(check_, "x", x_.shape[1], x_.dtype);
+    read_scales();
+    check_weights(check_, "weights", options_.weights, plan_);
+    check_weights(check_, "aux_weights", options_.aux_weights, plan_);
+    check_add_counts(check_, plan_, options_.add_counts);
+    check_.range("source_stride", options_.source_stride, 0, kMaxRows / plan_.ranks);
+    const ReceivedRows rows(check_, plan_, options_.layout);
+    check_.require(!options_.scatter_out || (plan_.by_expert && !rows.by_expert), "scatter_out",
+                   " needs a by_token transfer on a by_expert plan");
+  }
+
+  /// Describes the call but for its outputs, and asks for those.
+  void prepare_transfer() {
+    const ReceivedRows rows(check_, plan_, options_.layout);
+    const bool mailbox = options_.mailbox || options_.split;
+    call_ = turn_.new_call(choices_ != nullptr ? protocol::kPlanAndDispatch : protocol::kDispatch);
+    plan_.describe(call_);
+    describe_transfer(turn_, options_, call_);
+    if (options_.hybrid && !mailbox && turn_.engine.net_context) call_.header.flags |= protocol::kHybrid;
+    describe_inputs(call_);
+    if (options_.out) check_out(rows);
+    if (options_.scatter_out) describe_scatter(call_);
+
+    unstable::PlanSizes<std::int64_t> sizes = plan_.sizes();
+    sizes.by_expert = rows.by_expert;
+    sizes.rows = rows.count;
+    if (rows.stride == 0) sizes.expert_stride.reset();
+    const Tensor& scales = options_.scales;
+    ask(unstable::output_specs(unstable::DispatchSizes<std::int64_t>{
+            .plan = sizes,
+            .dtype = x_.dtype,
+            .hidden = x_.shape[1],
+            .scale_dtype = scales.dtype,
+            .scale_width = scales ? std::optional(scales.shape[1]) : std::nullopt,
+            .cast = options_.cast,
+            .column_major_scales = options_.column_major_scales,
+            .tables = choices_ != nullptr,
+            .x = !options_.out,
+            .ids = options_.ids,
+            .weights = static_cast<bool>(options_.weights),
+            .aux_weights = static_cast<bool>(options_.aux_weights),
+            .sources = options_.sources,
+            .origins = options_.origins || (mailbox && made_ && rows.by_expert == plan_.by_expert)}),
+        !mailbox);
+  }
+
   void read_scales() {
     const auto hidden = static_cast<int>(x_.shape[1]);
     format_ = protocol::RowFormat::verbatim(x_.dtype.bits, options_.scales.dtype.bytes());
     const Tensor& scales = options_.scales;
     if (options_.cast != Cast::kNone) {
-      check_.require(x_.dtype == kBFloat16, "x has dtype ", x_.dtype, "; cast needs bfloat16");
+      check_.require(x_.dtype == kBFloat16, "x", " has dtype ", x_.dtype, "; cast needs bfloat16");
       check_.require(!scales, "scales and cast are both given; the cast makes its own scales");
-      dtype_ = kFloat8E4M3;
+      dtype_ = unstable::format_of(options_.cast).dtype;
       format_ = protocol::RowFormat::of(options_.cast);
       row_bytes_ = format_.bytes(hidden);
-      scale_dtype_ = options_.cast == Cast::kFp8Ue8m0 ? kInt32 : kFloat32;
+      scale_dtype_ = unstable::format_of(options_.cast).scale_dtype;
       scale_count_ = format_.scales(hidden);
     } else if (scales) {
       check_.tensor("scales", scales, {}, {plan_.tokens, Checker::kAny});
@@ -120,43 +175,6 @@ class Dispatcher {
     cut_into_rounds(turn_, {1, 1, std::int64_t{scale_count_} * format_.scale_bytes}, call);
   }
 
-  [[nodiscard]] Tensor shaped_scales(const ReceivedRows& rows) const {
-    Tensor scales = rows.shaped(scale_dtype_, scale_count_, plan_.device);
-    if (!options_.column_major_scales) return scales;
-    if (rows.stride != 0) {
-      scales.strides = {scale_count_ * rows.stride, 1, rows.stride};
-    } else {
-      scales.strides = {1, protocol::round_up<std::int64_t>(rows.count, 4)};
-    }
-    return scales;
-  }
-
-  void request_outputs(Outputs& outputs, const ReceivedRows& rows, Dispatched& result, bool origins,
-                       bool shared) const {
-    const int device = plan_.device;
-    if (options_.out) {
-      result.x = options_.out;
-    } else {
-      outputs.request(result.x, {"x", rows.shaped(dtype_, x_.shape[1], device), shared});
-    }
-    if (scale_count_ != 0) outputs.request(result.scales, {"scales", shaped_scales(rows), shared});
-    if (options_.ids && !rows.by_expert) {
-      outputs.request(result.ids, {"ids", rows.shaped(plan_.id_dtype, plan_.top_k, device), shared});
-    }
-    const Tensor weights = rows.by_expert ? rows.shaped(kFloat32, {}, device)
-                                          : rows.shaped(kFloat32, plan_.weight_width(), device);
-    if (options_.weights) outputs.request(result.weights, {"weights", weights, shared});
-    if (options_.aux_weights) outputs.request(result.aux_weights, {"aux_weights", weights, shared});
-    if (options_.sources) {
-      outputs.request(
-          result.sources,
-          {"sources", Tensor::dense(nullptr, kInt32, {plan_.token_rows, plan_.top_k + 2}, device), shared});
-    }
-    if (origins)
-      outputs.request(result.origins,
-                      {"origins", Tensor::dense(nullptr, kInt32, {2, rows.count}, device), shared});
-  }
-
   /// Returns the blocks of the call.
   int describe_outputs(Call& call, const ReceivedRows& rows, const Dispatched& result) const {
     Engine& engine = turn_.engine;
@@ -187,15 +205,16 @@ class Dispatcher {
     if (options_.sources) call.header.flags |= protocol::kWantsSources;
     return protocol::offer(
         call, engine.settings,
-        {engine.net_context.has_value(), reachable, plan_.exact, plan_.max_tokens, blocks_});
+        {engine.net_context.has_value(), reachable, plan_.exact, plan_.max_tokens, budget_});
   }
 
-  Engine::Turn& turn_;
-  const Checker& check_;
   const Tensor& x_;
-  const PlanState& plan_;
   const DispatchOptions& options_;
-  int blocks_;
+  const Tensor* choices_ = nullptr;  // Until they have been planned.
+  std::shared_ptr<PlanState> made_;  // Null if the plan is reused.
+  const PlanState& plan_;
+  bool plans_first_ = false;
+  Call call_{};
   // As the rows travel:
   DType dtype_ = x_.dtype;
   protocol::RowFormat format_{};
@@ -207,25 +226,33 @@ class Dispatcher {
 }  // namespace
 
 Dispatched Group::dispatch(const Tensor& x, const Routing& routing, const DispatchOptions& options) {
-  Engine::Turn turn(*engine_, "dispatch", options.stream);
-  auto plan = std::make_shared<PlanState>(PlanState::of(turn, routing));
-  Dispatcher dispatcher(turn, x, *plan, options);
-  if (plan->exact) {
-    turn.check.require(!options.split,
-                       "split needs a capacity or an expert_stride, since exact sizes wait for every peer");
-    plan->make(turn, routing.experts, options.add_counts, options, true);
-  }
-  Dispatched result = dispatcher.run(plan.get(), plan->exact ? nullptr : &routing.experts);
-  result.plan = Plan(std::move(plan));
-  return result;
+  Dispatcher call(*engine_, x, routing, options);
+  call.complete(options);
+  return call.result({});
 }
 
 Dispatched Group::dispatch(const Tensor& x, const Plan& plan, const DispatchOptions& options) {
-  Engine::Turn turn(*engine_, "dispatch", options.stream);
-  turn.check.require(!options.add_counts, "add_counts needs a call that plans; this one reuses a plan");
-  Dispatched result = Dispatcher(turn, x, PlanState::of(turn, plan), options).run(nullptr, nullptr);
-  result.plan = plan;
-  return result;
+  Dispatcher call(*engine_, x, plan, options);
+  call.complete(options);
+  return call.result(plan);
 }
 
+namespace unstable {
+
+Prepared prepare_dispatch(Group& group, const Tensor& x, const Routing& routing,
+                          const DispatchOptions& options) {
+  return std::make_unique<Dispatcher>(group.engine(), x, routing, options);
+}
+
+Prepared prepare_dispatch(Group& group, const Tensor& x, const Plan& plan, const DispatchOptions& options) {
+  return std::make_unique<Dispatcher>(group.engine(), x, plan, options);
+}
+
+CastFormat format_of(Cast cast) {
+  const auto format = protocol::RowFormat::of(cast);
+  return {kFloat8E4M3, format.scale_type == protocol::ScaleType::kUe8m0 ? kInt32 : kFloat32,
+          format.scale_block};
+}
+
+}  // namespace unstable
 }  // namespace tokenferry

@@ -94,15 +94,6 @@ ReceivedRows::ReceivedRows(const Checker& check, const PlanState& plan, std::opt
   check.require(plan.by_expert || !by_expert, "layout is by_expert but the plan's is by_token");
 }
 
-Tensor ReceivedRows::shaped(DType dtype, std::optional<std::int64_t> width, int device) const {
-  if (stride != 0) {
-    return width ? Tensor::dense(nullptr, dtype, {groups, stride, *width}, device)
-                 : Tensor::dense(nullptr, dtype, {groups, stride}, device);
-  }
-  return width ? Tensor::dense(nullptr, dtype, {count, *width}, device)
-               : Tensor::dense(nullptr, dtype, {count}, device);
-}
-
 Tensor ReceivedRows::flatten(const Checker& check, const char* name, const Tensor& tensor,
                              std::optional<std::int64_t> width) const {
   check.device(name, tensor);
@@ -120,16 +111,6 @@ Tensor ReceivedRows::flatten(const Checker& check, const char* name, const Tenso
   flat.shape = {count, width ? tensor.shape.at(tensor.dims - 1) : 1};
   flat.strides = {tensor.strides.at(row_dim), width ? tensor.strides.at(tensor.dims - 1) : 1};
   return flat;
-}
-
-void Outputs::request(Tensor& result, const OutputRequest& request) {
-  results_.at(count_) = &result;
-  requests_.at(count_++) = request;
-}
-
-void Outputs::allocate(const Engine::Turn& turn, const CallOptions& options) {
-  turn.allocate(std::span(requests_).first(count_), options);
-  for (int index = 0; index < count_; ++index) *results_.at(index) = std::move(requests_.at(index).tensor);
 }
 
 void describe_transfer(const Engine::Turn& turn, const TransferOptions& options, protocol::Call& call) {

@@ -1,7 +1,6 @@
-// What dispatch and combine share on the host: checks of rows, output requests, and the size of records.
+// What dispatch and combine share on the host: checks of rows, and the size of records.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -28,25 +27,9 @@ struct ReceivedRows {
 
   ReceivedRows(const Checker& check, const PlanState& plan, std::optional<Layout> layout);
 
-  /// A tensor with `width` elements per row, or with no such dimension.
-  [[nodiscard]] Tensor shaped(DType dtype, std::optional<std::int64_t> width, int device) const;
-  /// Checks the shape of such a tensor, and returns it as `[count, width]`.
+  /// Checks that a tensor has `width` elements per row, or no such dimension. Returns it as `[count, width]`.
   [[nodiscard]] Tensor flatten(const Checker& check, const char* name, const Tensor& tensor,
                                std::optional<std::int64_t> width) const;
-};
-
-/// Collects the outputs of a call, so that the allocator is asked once.
-class Outputs {
- public:
-  /// `result` is filled by `allocate`.
-  void request(Tensor& result, const OutputRequest& request);
-  void allocate(const Engine::Turn& turn, const CallOptions& options);
-
- private:
-  static constexpr int kMost = 8;
-  std::array<OutputRequest, kMost> requests_{};
-  std::array<Tensor*, kMost> results_{};
-  int count_ = 0;
 };
 
 /// Fills in the options that both transfers have. It follows `PlanState::describe`.

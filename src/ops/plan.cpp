@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <array>
+#include <cstddef>
 
+#include "ops/collective_call.hpp"
 #include "ops/operands.hpp"
 #include "ops/plan_state.hpp"
 
@@ -23,10 +25,10 @@ void read_choices(const Checker& check, const Routing& routing, PlanState& plan)
                 " columns");
   check.range("top_k", top_k, 1, kMaxTopK);
   const std::int64_t tokens = choices.shape[0];
-  check.require(tokens <= kMaxRows / top_k, "the routing has ", tokens, " tokens; with top_k = ", top_k,
+  check.require(tokens <= kMaxRows / top_k, "the routing", " has ", tokens, " tokens; with top_k = ", top_k,
                 " the limit is ", kMaxRows / top_k);
-  check.require(tokens <= routing.max_tokens.value_or(tokens), "the routing has ", tokens,
-                " tokens but max_tokens is ", routing.max_tokens.value_or(0));
+  check.require(tokens <= routing.max_tokens.value_or(tokens), "the routing", " has ", tokens, " tokens but ",
+                "max_tokens", " is ", routing.max_tokens.value_or(0));
   plan.experts = static_cast<int>(experts);
   plan.top_k = static_cast<int>(top_k);
   plan.tokens = static_cast<int>(tokens);
@@ -60,27 +62,53 @@ void read_sizes(const Checker& check, const Routing& routing, PlanState& plan) {
   }
 }
 
+class Planner final : public CollectiveCall {
+ public:
+  Planner(Engine& engine, const Routing& routing, const PlanOptions& options)
+      : CollectiveCall(engine, "plan", options),
+        routing_(routing),
+        options_(options),
+        plan_(std::make_shared<PlanState>(PlanState::of(engine, check_, routing))) {
+    check_add_counts(check_, *plan_, options.add_counts);
+    ask(unstable::output_specs(plan_->sizes()));
+  }
+
+  bool run() override {
+    plan_->adopt_storage(check_, output("plan"));
+    plan_->make(turn_, routing_.experts, options_.add_counts, budget_, false);
+    new_plan.emplace(plan_);
+    return true;
+  }
+
+ private:
+  const Routing& routing_;
+  const PlanOptions& options_;
+  std::shared_ptr<PlanState> plan_;
+};
+
 }  // namespace
 
-PlanState PlanState::of(const Engine::Turn& turn, const Routing& routing) {
+PlanState PlanState::of(const Engine& engine, const Checker& check, const Routing& routing) {
   PlanState plan;
-  plan.group = turn.engine.id;
-  plan.device = turn.engine.device;
-  plan.ranks = turn.engine.ranks;
-  read_choices(turn.check, routing, plan);
-  plan.local_experts = protocol::Placement::of(plan.experts, plan.ranks).experts_on(turn.engine.rank);
-  read_sizes(turn.check, routing, plan);
+  plan.group = engine.id;
+  plan.device = engine.device;
+  plan.ranks = engine.ranks;
+  read_choices(check, routing, plan);
+  plan.local_experts = protocol::Placement::of(plan.experts, plan.ranks).experts_on(engine.rank);
+  read_sizes(check, routing, plan);
   plan.tables = protocol::PlanLayout::of(plan.ranks, plan.experts, plan.local_experts);
   return plan;
 }
 
 const PlanState& PlanState::of(const Engine::Turn& turn, const Plan& plan) {
-  turn.check.require(plan.state().group == turn.engine.id, "plan comes from another group");
+  turn.check.require(plan.state().group == turn.engine.id, "plan", " comes from another group");
   return plan.state();
 }
 
-OutputRequest PlanState::storage_request() const {
-  return {"plan", Tensor::dense(nullptr, kInt32, {tables.words(tokens, top_k)}, device), false};
+unstable::PlanSizes<std::int64_t> PlanState::sizes() const {
+  const auto stride = expert_stride == 0 ? std::nullopt : std::optional<std::int64_t>(expert_stride);
+  return {ranks,     experts, local_experts, top_k,      from_map, id_dtype,
+          by_expert, tokens,  rows,          token_rows, stride};
 }
 
 void PlanState::adopt_storage(const Checker& check, const Tensor& words) {
@@ -89,25 +117,6 @@ void PlanState::adopt_storage(const Checker& check, const Tensor& words) {
       words.is_dense() && reinterpret_cast<std::uintptr_t>(words.data) % alignof(protocol::Route) == 0,
       "the plan's storage must be contiguous and aligned to ", alignof(protocol::Route), " bytes");
   storage = words;
-}
-
-PlanState::Table PlanState::table(std::string_view name) const {
-  const auto words = [](std::int64_t begin, std::int64_t count) {
-    return Table{begin, begin + count, false};
-  };
-  const auto pairs = [](std::int64_t begin, std::int64_t count) {
-    return Table{begin, begin + 2 * count, true};
-  };
-  if (name == "expert_counts") return words(tables.expert_counts, local_experts);
-  if (name == "expert_offsets") return words(tables.expert_offsets, local_experts + 1);
-  if (name == "expert_ends") return words(tables.expert_ends, local_experts);
-  if (name == "rank_offsets") return words(tables.rank_offsets, ranks + 1);
-  if (name == "overflow") return words(tables.overflow, 1);
-  if (name == "token_bases") return words(tables.token_bases, ranks);
-  if (name == "routes") return words(tables.routes, std::int64_t{4} * tokens * top_k);
-  if (name == "padded_counts") return pairs(tables.padded_counts, local_experts);
-  if (name == "source_ranges") return pairs(tables.source_ranges, std::int64_t{local_experts} * ranks);
-  Checker("Plan", device).fail("there is no table named '", name, "'");
 }
 
 void PlanState::describe(protocol::Call& call) const {
@@ -143,12 +152,8 @@ void check_add_counts(const Checker& check, const PlanState& plan, const Tensor&
   check.dense("add_counts", add_counts);
 }
 
-void PlanState::make(Engine::Turn& turn, const Tensor& choices, const Tensor& add_counts,
-                     const CallOptions& options, bool more) {
-  const int blocks = turn.blocks(options);
-  std::array requests{storage_request()};
-  turn.allocate(requests, options);
-  adopt_storage(turn.check, requests[0].tensor);
+void PlanState::make(Engine::Turn& turn, const Tensor& choices, const Tensor& add_counts, int blocks,
+                     bool more) {
   protocol::Call call = turn.new_call(protocol::kPlan);
   describe(call);
   describe_routing(call, choices, add_counts);
@@ -168,11 +173,9 @@ void PlanState::make(Engine::Turn& turn, const Tensor& choices, const Tensor& ad
 }
 
 Plan Group::plan(const Routing& routing, const PlanOptions& options) {
-  Engine::Turn turn(*engine_, "plan", options.stream);
-  auto plan = std::make_shared<PlanState>(PlanState::of(turn, routing));
-  check_add_counts(turn.check, *plan, options.add_counts);
-  plan->make(turn, routing.experts, options.add_counts, options, false);
-  return Plan(std::move(plan));
+  Planner call(*engine_, routing, options);
+  call.complete(options);
+  return call.new_plan.value_or(Plan());
 }
 
 const PlanState& Plan::state() const {
@@ -189,12 +192,64 @@ int Plan::rows() const { return state().rows; }
 const std::vector<int>& Plan::tokens_per_expert() const { return state().expert_counts; }
 
 Tensor Plan::table(std::string_view name) const {
-  const Tensor& storage = state().storage;
-  const auto [begin, end, wide] = state().table(name);
-  Tensor result = Tensor::dense(storage.as<std::int32_t>() + begin, wide ? kInt64 : kInt32,
-                                {wide ? (end - begin) / 2 : end - begin}, storage.device);
-  result.owner = storage.owner;
-  return result;
+  using protocol::Route;
+  const PlanState& plan = state();
+  const protocol::PlanLayout& at = plan.tables;
+  const auto table = [&](std::int64_t word, DType dtype, std::initializer_list<std::int64_t> shape) {
+    Tensor result = Tensor::dense(plan.storage.as<std::int32_t>() + word, dtype, shape, plan.device);
+    result.owner = plan.storage.owner;
+    return result;
+  };
+  const auto of_routes = [&](std::size_t offset, DType dtype) {
+    Tensor result = table(at.routes, dtype, {plan.tokens, plan.top_k});
+    result.data = result.as<std::byte>() + offset;
+    for (std::int64_t& stride : result.strides) stride *= std::int64_t{sizeof(Route)} / dtype.bytes();
+    return result;
+  };
+  const std::int64_t local = plan.local_experts;
+  if (name == "expert_counts") return table(at.expert_counts, kInt32, {local});
+  if (name == "expert_offsets") return table(at.expert_offsets, kInt32, {local + 1});
+  if (name == "expert_ends") return table(at.expert_ends, kInt32, {local});
+  if (name == "rank_offsets") return table(at.rank_offsets, kInt32, {plan.ranks + 1});
+  if (name == "overflow") return table(at.overflow, kInt32, {1});
+  if (name == "token_bases") return table(at.token_bases, kInt32, {plan.ranks});
+  if (name == "padded_counts") return table(at.padded_counts, kInt64, {local});
+  if (name == "source_ranges") return table(at.source_ranges, kInt64, {local * plan.ranks});
+  if (name == "routes") return table(at.routes, kInt32, {std::int64_t{4} * plan.tokens * plan.top_k});
+  if (name == "choice_experts") return of_routes(offsetof(Route, expert), kInt32);
+  if (name == "choice_ranks") return of_routes(offsetof(Route, rank), {kInt32.code, 16});
+  if (name == "choice_slots") return of_routes(offsetof(Route, token_ordinal), kInt32);
+  Checker("Plan", plan.device).fail("there is no table named '", name, "'");
 }
 
+namespace unstable {
+
+Prepared prepare_plan(Group& group, const Routing& routing, const PlanOptions& options) {
+  return std::make_unique<Planner>(group.engine(), routing, options);
+}
+
+std::array<std::int64_t, 2> table_words(int ranks, int experts, int local_experts, int top_k) {
+  const Checker check("plan", kCpu);
+  check.range("ranks", ranks, 1, kMaxRanks);
+  check.range("num_experts", experts, 1, kMaxExperts);
+  const auto tables = protocol::PlanLayout::of(ranks, experts, local_experts);
+  return {tables.words(0, top_k), tables.words(1, top_k) - tables.words(0, top_k)};
+}
+
+PlanSizes<std::int64_t> sizes_of(const Plan& plan) { return plan.state().sizes(); }
+int alignment_of(const Plan& plan) { return plan.state().alignment; }
+bool is_exact(const Plan& plan) { return plan.state().exact; }
+const Tensor& tables_of(const Plan& plan) { return plan.state().storage; }
+
+Plan restore_plan(Group& group, const Routing& routing, const Tensor& tables) {
+  const Checker check("Plan", group.device());
+  Routing unread = routing;
+  unread.experts.data = tables.data;  // The checks of a routing want it to have some.
+  auto plan = std::make_shared<PlanState>(PlanState::of(group.engine(), check, unread));
+  check.require(!plan->exact, "the routing has exact sizes, which only the original plan knows");
+  plan->adopt_storage(check, tables);
+  return Plan(std::move(plan));
+}
+
+}  // namespace unstable
 }  // namespace tokenferry

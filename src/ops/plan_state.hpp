@@ -2,11 +2,11 @@
 
 #include <cstdint>
 #include <memory>
-#include <string_view>
 #include <vector>
 
 #include "runtime/engine.hpp"
 #include "tokenferry/plan.hpp"
+#include "tokenferry/unstable.hpp"
 #include "wire/call.hpp"
 
 namespace tokenferry {
@@ -35,27 +35,19 @@ struct PlanState {
   Tensor origins;
 
   /// Checks a routing. The result has no storage yet, and no sizes if they are exact.
-  static PlanState of(const Engine::Turn& turn, const Routing& routing);
+  static PlanState of(const Engine& engine, const Checker& check, const Routing& routing);
   /// Checks that a plan belongs to the group.
   static const PlanState& of(const Engine::Turn& turn, const Plan& plan);
 
   /// Columns in a row of weights or values.
   [[nodiscard]] int weight_width() const { return from_map ? experts : top_k; }
-  [[nodiscard]] OutputRequest storage_request() const;
+  [[nodiscard]] unstable::PlanSizes<std::int64_t> sizes() const;
   void adopt_storage(const Checker& check, const Tensor& words);
-
-  struct Table {
-    std::int64_t begin;
-    std::int64_t end;
-    bool wide;  // Pairs of words are int64.
-  };
-  [[nodiscard]] Table table(std::string_view name) const;
 
   /// Fills in the part of a call that comes from its plan.
   void describe(protocol::Call& call) const;
-  /// Makes the plan in a call of its own. With exact sizes this waits and sets them.
-  void make(Engine::Turn& turn, const Tensor& choices, const Tensor& add_counts, const CallOptions& options,
-            bool more);
+  /// Makes the plan, which has its storage, in a call of its own. With exact sizes this waits and sets them.
+  void make(Engine::Turn& turn, const Tensor& choices, const Tensor& add_counts, int blocks, bool more);
 };
 
 /// Fills in the part of a call that makes its plan.

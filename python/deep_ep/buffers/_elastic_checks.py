@@ -7,61 +7,39 @@ from typing import Any
 import torch
 
 from tokenferry import InvalidArgument
+from tokenferry.unstable import Names
 
+from .._common import ID_DTYPES, describe
 from ._elastic_handle import EPHandle
 
 Tensor = torch.Tensor
 
-_ID_DTYPES = (torch.int64, torch.int32)
-_ARGUMENTS = {
-    "add_counts": "cumulative_local_expert_recv_stats",
-    "alignment": "expert_alignment",
-    "plan": "handle",
-    "routing.experts": "topk_idx",
-    "scatter_out": "scatter_to_nvs_out",
-    "sms": "num_sms",
-    "source_stride": "num_max_tokens_per_rank",
-    "the routing": "topk_idx",
-    "values": "topk_weights",
-    "weights": "topk_weights",
-}
+NAMES = Names(
+    {
+        "add_counts": "cumulative_local_expert_recv_stats",
+        "alignment": "expert_alignment",
+        "max_tokens": "num_max_tokens_per_rank",
+        "plan": "handle",
+        "routing.experts": "topk_idx",
+        "scatter_out": "scatter_to_nvs_out",
+        "sms": "num_sms",
+        "source_stride": "num_max_tokens_per_rank",
+        "the routing": "topk_idx",
+        "values": "topk_weights",
+        "weights": "topk_weights",
+    }
+)
 
 
-class _DeepEpNames:
-    """A context in which the engine's errors call arguments by the names that the caller used."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, InvalidArgument):
-            message = str(error)
-            for ours, theirs in _ARGUMENTS.items():
-                message = message.replace(f"] {ours} ", f"] {theirs} ", 1)
-            error.args = (message,)
-
-
-deepep_names = _DeepEpNames()
-
-
-def check_routing(topk_idx: Any, num_experts: int | None, max_tokens: int, alignment: int) -> None:
+def check_routing(topk_idx: Any, num_experts: int | None) -> None:
+    """The engine would take a map."""
     if topk_idx is None or num_experts is None:
         missing = "topk_idx" if topk_idx is None else "num_experts"
         raise AssertionError(f"[dispatch] {missing} is None; it is needed unless a handle is given")
-    if not isinstance(topk_idx, Tensor) or topk_idx.dim() != 2 or topk_idx.dtype not in _ID_DTYPES:
+    if not isinstance(topk_idx, Tensor) or topk_idx.dim() != 2 or topk_idx.dtype not in ID_DTYPES:
         raise InvalidArgument(
             f"[dispatch] topk_idx is {describe(topk_idx)}; expected int64 or int32 [tokens, top-k]"
         )
-    if topk_idx.shape[0] > max_tokens:
-        raise InvalidArgument(
-            f"[dispatch] topk_idx has {len(topk_idx)} tokens but num_max_tokens_per_rank is {max_tokens}"
-        )
-    if alignment < 1:
-        raise InvalidArgument(f"[dispatch] expert_alignment is {alignment}; expected at least 1")
-
-
-def describe(value: object) -> str:
-    return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
 def check_handle(call: str, handle: object) -> None:

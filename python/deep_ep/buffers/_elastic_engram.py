@@ -9,8 +9,8 @@ import torch
 
 from tokenferry import InvalidArgument
 
+from .._common import describe
 from ..utils.math import align
-from ._elastic_checks import describe
 from ._elastic_setup import SIZE_STEP, ElasticSetup
 
 Tensor = torch.Tensor

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tokenferry import Event, InvalidArgument
-from tokenferry._ranks import resolve_ranks
+from tokenferry.unstable import resolve_ranks
 
 from .._common import as_bytes
 from ..utils.math import align
@@ -43,12 +43,12 @@ class ElasticGather(ElasticSetup):
 
     def create_agrs_session(self) -> None:
         """Start a session, with its full budgets."""
-        self._engine.native.agrs_open()
+        self._engine.call_aside("agrs_open")
 
     def destroy_agrs_session(self) -> None:
         """End the session. The next one overwrites its results, after the current stream's work so far."""
         engine = self._engine
-        engine.native.agrs_close()
+        engine.call_aside("agrs_close")
         if engine.stream is not None and not torch.cuda.is_current_stream_capturing():
             Event(engine.stream).wait()
             Event.record(engine.device).wait(engine.stream)
@@ -67,7 +67,9 @@ class ElasticGather(ElasticSetup):
     def agrs_get_inplace_tensor(self, shapes: Shapes, dtype: torch.dtype) -> Tensor | tuple[Tensor, ...]:
         """Return this rank's part of the next results. Fill them, then gather them next and in order."""
         listed = _listed(shapes)
-        places = self._engine.native.agrs_places([math.prod(shape) * dtype.itemsize for shape in listed])
+        places = self._engine.call_aside(
+            "agrs_addresses", [math.prod(shape) * dtype.itemsize for shape in listed]
+        )
         own = tuple(
             self._result(place, shape, dtype)[self.rank_idx]
             for place, shape in zip(places, listed, strict=True)
@@ -84,20 +86,24 @@ class ElasticGather(ElasticSetup):
         engine = self._engine
         tensors: list[Any] = list(t) if isinstance(t, (tuple, list)) else [t]
 
-        def call(_: object, stream: int) -> list[int]:
-            return engine.native.all_gather([as_bytes("all_gather", "t", each) for each in tensors], stream)
+        def gather() -> list[Tensor]:
+            places.extend(engine.call("all_gather", [as_bytes("all_gather", "t", each) for each in tensors]))
+            return []
 
-        places, _, event = engine._run(call, tensors, True, None, None)
-        assert event is not None
+        places: list[int] = []
+        with engine.collective():
+            event = engine.aside(gather, tensors, None, self._hold)[1]
         results = (self._result(at, each.shape, each.dtype) for at, each in zip(places, tensors, strict=True))
         return (*results, event.wait)
 
-    def _result(self, place: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def _result(self, address: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         # Not a view of one tensor: autograd would take a write to any result for a write to all.
         result = torch.empty(0, dtype=dtype, device=self._engine.device)
         sizes = (self.num_ranks, *shape)
         strides = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
-        return result.set_(self._gathered, place // dtype.itemsize, sizes, strides)
+        return result.set_(
+            self._gathered, (address - self._gathered.data_ptr()) // dtype.itemsize, sizes, strides
+        )
 
 
 def _several(shapes: Shapes) -> bool:

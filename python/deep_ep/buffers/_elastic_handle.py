@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tokenferry import Plan
-from tokenferry._engine import Engine
+from tokenferry.unstable import Engine, plan_table, token_rows_of
 
 from ..utils.math import align
 
@@ -110,11 +110,11 @@ class EPHandle:
 
     @cached_property
     def topk_idx(self) -> Tensor:
-        return self._routes(0, self._id_dtype)
+        return self._copy_of("choice_experts", self._id_dtype)
 
     @cached_property
     def num_recv_tokens(self) -> int:
-        return self._plan._native.received_tokens
+        return token_rows_of(self._plan)
 
     @cached_property
     def num_expanded_tokens(self) -> int:
@@ -153,7 +153,7 @@ class EPHandle:
     @cached_property
     def psum_num_recv_tokens_per_expert(self) -> Tensor:
         plan = self._plan
-        return plan._field("expert_ends") if plan.layout == "by_expert" else plan.expert_offsets[1:]
+        return plan_table(plan, "expert_ends") if plan.layout == "by_expert" else plan.expert_offsets[1:]
 
     @cached_property
     def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
@@ -161,7 +161,7 @@ class EPHandle:
 
     @cached_property
     def dst_buffer_slot_idx(self) -> Tensor:
-        slots = self._routes(2, torch.int32)
+        slots = self._copy_of("choice_slots", torch.int32)
         if self._scaleout_ranks > 1:
             slots = slots[None, None]
         slots._tokenferry_origin = (self._engine, self._plan)  # type: ignore[attr-defined]
@@ -179,10 +179,8 @@ class EPHandle:
         """Return `[nodes, U]` the tokens received from each rank."""
         return self._plan.rank_offsets.diff().view(self._scaleout_ranks, -1)
 
-    def _routes(self, word: int, dtype: torch.dtype) -> Tensor:
-        plan = self._plan
-        words = plan._field("routes").view(plan.num_tokens, plan.top_k, 4)[:, :, word]
-        return words.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    def _copy_of(self, table: str, dtype: torch.dtype) -> Tensor:
+        return plan_table(self._plan, table).to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def most_expanded_rows(tokens: int, top_k: int, local_experts: int, alignment: int) -> int:

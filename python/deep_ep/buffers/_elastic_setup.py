@@ -9,19 +9,25 @@ from typing import Any
 import torch
 
 from tokenferry import Group, InvalidArgument, ThreadRank
-from tokenferry._environment import is_set
-from tokenferry._nodes import find_node_sizes
-from tokenferry._ranks import all_gather_object, resolve_device, resolve_ranks
+from tokenferry.unstable import (
+    all_gather_object,
+    engine_of,
+    find_node_sizes,
+    is_set,
+    open_group,
+    resolve_device,
+    resolve_ranks,
+)
 
-from .._common import comm_stream, domain_grid, open_group
+from .._common import comm_stream, domain_grid
 from ..utils.event import EventHandle
 from ..utils.math import align
 
 _MIB = 1 << 20
 SIZE_STEP = 2 * _MIB
-# Holds the engine's default staging area, shelf and mailbox. More would not make a call faster.
+# Holds the engine's default staging ring, bounce buffer and mailbox. More would make no call faster.
 _LARGEST_HINT = 240 * _MIB
-# The shelf gets an eighth of a buffer, and should hold the rows of a batch and half as many again.
+# The bounce buffer gets an eighth of the bytes, and should hold a batch's rows and half as many again.
 _BATCHES_PER_HINT = 12
 
 # The newest buffer of each process group and configuration that another may grow out of.
@@ -89,7 +95,7 @@ class ElasticSetup:
         if may_grow:
             _growable[kind] = self
         self.runtime: Group | None = self.tokenferry
-        self._engine = engine = self.tokenferry._engine
+        self._engine = engine = engine_of(self.tokenferry)
 
         self.rank_idx, self.num_ranks = engine.rank, engine.size
         self.num_rdma_ranks, self.num_nvlink_ranks = _physical_sizes[ranks] = domain_grid(engine.node_sizes)
@@ -101,6 +107,7 @@ class ElasticSetup:
         if engine.on_gpu:
             device_sms = torch.cuda.get_device_properties(engine.device).multi_processor_count
             self._default_sms = min(self._default_sms, device_sms)
+        self._hold = is_set("EP_AVOID_RECORD_STREAM")
         self._debug = is_set("EP_BUFFER_DEBUG")
         if self._debug:
             print(
@@ -231,5 +238,5 @@ def _open(
     budget = int(max(size for _, size in gathered))
     sizes = {"staging_bytes": budget * 3 // 4, "mailbox_bytes": budget // 8} if budget < _LARGEST_HINT else {}
     group = open_group(ranks, timeout=timeout, **sizes)
-    group._engine.native.set_counts_timeout(host_timeout)
+    engine_of(group).native.set_counts_timeout(host_timeout)
     return group

@@ -6,25 +6,43 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from tokenferry import Group, InvalidArgument, Plan, Routing
-from tokenferry._engine import Cast
-from tokenferry._memory import reinterpret
+from tokenferry.unstable import Cast, Names
 
-from .._common import join_scales, overlap
+from .._common import ID_DTYPES, join_scales, overlap
 from ..utils.event import EventOverlap
 from ..utils.math import align
-from ._legacy_base import ID_DTYPES, BufferBase, require_int
+from ._legacy_base import BufferBase, require_int
+from ._legacy_handle import carried, low_latency_handle
 
 Tensor = torch.Tensor
 Handle = tuple[Tensor, Tensor, int, int, int]
 Hook = Callable[[], None]
 
 _DEEP_EP_TOP_K = 11
-
+_BF16 = (torch.bfloat16,)
+_DISPATCH_NAMES = Names(
+    {
+        "dispatch": "low_latency_dispatch",
+        "add_counts": "cumulative_local_expert_recv_stats",
+        "max_tokens": "num_max_dispatch_tokens_per_rank",
+        "the routing": "topk_idx",
+        "wait_cycles": "dispatch_wait_recv_cost_stats",
+    },
+    dtype_prefix="torch.",
+)
+_COMBINE_NAMES = Names(
+    {
+        "combine": "low_latency_combine",
+        "active": "topk_idx",
+        "wait_cycles": "combine_wait_recv_cost_stats",
+        "weights": "topk_weights",
+    },
+    dtype_prefix="torch.",
+)
 
 _mailbox_bytes_for = functools.lru_cache(maxsize=64)(Group.mailbox_bytes_for)
 
@@ -35,12 +53,14 @@ class LowLatencyMode(BufferBase):
     No call waits on the host, and all can be captured in a CUDA graph. Dispatch and combine take at most
     one of two flags:
 
-    - `async_finish`: Run on the communication stream and return an event to wait for.
+    - `async_finish`: Run on the communication stream and return an event to wait for, which keeps
+      the call's tensors until then.
     - `return_recv_hook`: Only send, on the current stream, and return a hook that receives on the same
       stream. No SM is held in between, and the results are valid only after the hook. Two calls may be
       in flight. All ranks pass the same value.
     """
 
+    _all_sms: int | None
     _mailbox_bytes: int
     _remote_ranks: int
     _low_latency_calls: int
@@ -102,53 +122,36 @@ class LowLatencyMode(BufferBase):
         call, engine = "low_latency_dispatch", self._engine
         with engine.collective():
             self._check_mode(call, async_finish, return_recv_hook)
-            self._require_tensor(call, "x", x, (torch.bfloat16,), (None, None))
+            # The engine would take any rows, and a map.
+            engine.check_tensor(call, "x", x, _BF16, (None, None))
             tokens, hidden = x.shape
-            self._require_tensor(call, "topk_idx", topk_idx, ID_DTYPES, (tokens, None))
+            engine.check_tensor(call, "topk_idx", topk_idx, ID_DTYPES, (tokens, None))
             most = require_int(call, "num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 1)
-            experts = require_int(call, "num_experts", num_experts, 1)
-            counts, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-            if counts is not None:
-                shape = (len(range(*engine.native.local_experts(experts))),)
-                self._require_tensor(
-                    call, "cumulative_local_expert_recv_stats", counts, (torch.int32,), shape
-                )
-            self._check_wait_stats(call, "dispatch_wait_recv_cost_stats", waits)
             stride = self.group_size * most
-            mailbox = self._uses_mailbox(return_recv_hook, most, topk_idx.shape[1], hidden, experts)
+            mailbox = (return_recv_hook or self.enable_shrink) and self._fits_mailbox(
+                most, topk_idx.shape[1], hidden, require_int(call, "num_experts", num_experts, 1)
+            )
             got = engine.dispatch(
                 x,
-                Routing(topk_idx, experts, layout="by_expert", expert_stride=stride, max_tokens=most),
+                Routing(topk_idx, num_experts, layout="by_expert", expert_stride=stride, max_tokens=most),
                 cast=_cast_for(round_scale, use_ue8m0) if use_fp8 else None,
-                column_major_scales=bool(use_fp8),
+                column_major_scales=use_fp8,
                 origins=True,
-                add_counts=counts,
+                add_counts=cumulative_local_expert_recv_stats,
                 hybrid=False,
-                wait_cycles=waits,
+                wait_cycles=dispatch_wait_recv_cost_stats,
                 mailbox=mailbox,
-                split=mailbox and bool(return_recv_hook),
-                sms=self._all_sms(),
-                asynchronous=bool(async_finish),
+                split=mailbox and return_recv_hook,
+                sms=self._all_sms,
+                asynchronous=async_finish,
+                hold=True,
+                names=_DISPATCH_NAMES,
             )
         self._low_latency_calls += 1
-        plan, local = got.plan, got.plan.num_local_experts
-        origins: Any = got._origins
-        handle = (
-            self._carry(reinterpret(origins, (local, stride), (stride, 1), 0), plan),
-            plan._table("source_ranges", (local, self.group_size), (self.group_size, 1)),
-            most,
-            hidden,
-            experts,
-        )
+        handle = low_latency_handle(got, self._identity, self.group_size, most)
         event = overlap(got.event, (x, topk_idx, got.x, got.scales, handle) if async_finish else None)
         hook = (got.receive or _already_received) if return_recv_hook else None
-        return (
-            join_scales(got.x, got.scales),
-            plan._table("expert_counts", (local,), (1,)),
-            handle,
-            event,
-            hook,
-        )
+        return join_scales(got.x, got.scales), got.plan.expert_counts, handle, event, hook
 
     def low_latency_combine(
         self,
@@ -185,16 +188,18 @@ class LowLatencyMode(BufferBase):
         with engine.collective():
             self._check_mode(call, async_finish, return_recv_hook)
             plan, shape = self._plan_and_shape(call, handle)
-            choices = (plan.num_tokens, plan.top_k)
-            self._require_tensor(call, "x", x, (torch.bfloat16,), shape)
-            self._require_tensor(call, "topk_idx", topk_idx, ID_DTYPES, choices)
-            self._require_tensor(call, "topk_weights", topk_weights, (torch.float32,), choices)
-            self._check_wait_stats(call, "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
+            # The engine would take other rows, and go without the other two.
+            engine.check_tensor(call, "x", x, _BF16, shape)
+            if topk_idx is None or topk_weights is None:
+                missing = "topk_idx" if topk_idx is None else "topk_weights"
+                raise InvalidArgument(f"[{call}] {missing} is a NoneType; expected a tensor")
             if zero_copy:
                 if use_logfmt:
                     raise InvalidArgument(f"[{call}] use_logfmt and zero_copy are both set; choose one")
                 x = self._filled_combine_buffer(shape)
-            mailbox = self._uses_mailbox(return_recv_hook, handle[2], choices[1], shape[2], handle[4])
+            mailbox = (return_recv_hook or self.enable_shrink) and self._fits_mailbox(
+                handle[2], plan.top_k, handle[3], handle[4]
+            )
             got = engine.combine(
                 x,
                 plan,
@@ -205,9 +210,11 @@ class LowLatencyMode(BufferBase):
                 out=out,
                 wait_cycles=combine_wait_recv_cost_stats,
                 mailbox=mailbox,
-                split=mailbox and bool(return_recv_hook),
-                sms=self._all_sms(),
-                asynchronous=bool(async_finish),
+                split=mailbox and return_recv_hook,
+                sms=self._all_sms,
+                asynchronous=async_finish,
+                hold=True,
+                names=_COMBINE_NAMES,
             )
         self._low_latency_calls += 1
         event = overlap(got.event, (x, topk_idx, topk_weights, handle, got.x) if async_finish else None)
@@ -264,7 +271,7 @@ class LowLatencyMode(BufferBase):
         """Fill int32 `[R]` `mask_status` on the current stream: 1 for a masked rank, else 0."""
         call = "low_latency_query_mask_buffer"
         masks = self._masks(call)
-        self._require_tensor(call, "mask_status", mask_status, (torch.int32,), (self.group_size,))
+        self._engine.check_tensor(call, "mask_status", mask_status, (torch.int32,), (self.group_size,))
         torch.ne(masks, 0, out=mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
@@ -282,17 +289,8 @@ class LowLatencyMode(BufferBase):
         if async_finish and return_recv_hook:
             raise InvalidArgument(f"[{call}] async_finish and return_recv_hook are both set; choose one")
 
-    def _check_wait_stats(self, call: str, name: str, stats: Tensor | None) -> None:
-        if stats is not None:
-            self._require_tensor(call, name, stats, (torch.int64,), (self.group_size,))
-
-    def _all_sms(self) -> int | None:
-        return self._engine.native.max_sms if self._engine.on_gpu else None
-
-    def _uses_mailbox(self, hooked: bool, max_tokens: int, top_k: int, hidden: int, experts: int) -> bool:
-        """Whether a call goes through the mailbox. It depends only on values that all ranks share."""
-        if not (hooked or self.enable_shrink):
-            return False
+    def _fits_mailbox(self, max_tokens: int, top_k: int, hidden: int, experts: int) -> bool:
+        """Whether a call can go through the mailbox. It depends only on values that all ranks share."""
         local_experts = -(-experts // self.group_size)
         needed = _mailbox_bytes_for(max_tokens, top_k, 2 * hidden, self._remote_ranks, local_experts)
         if needed > self._mailbox_bytes:
@@ -307,8 +305,8 @@ class LowLatencyMode(BufferBase):
 
     def _plan_and_shape(self, call: str, handle: Handle) -> tuple[Plan, tuple[int, int, int]]:
         """Return the handle's plan and the shape of the expert outputs."""
-        plan, is_ours = self._carried(call, handle, (5,), 0)
-        if not is_ours:
+        plan, owner = carried(call, handle, (5,), 0)
+        if owner is not self._identity:
             raise InvalidArgument(f"[{call}] handle comes from another buffer")
         return plan, (plan.num_local_experts, self.group_size * handle[2], handle[3])
 

@@ -7,20 +7,34 @@ from typing import Any
 
 import torch
 
-from tokenferry import Dispatched, Event, InvalidArgument, Plan, Routing
-from tokenferry._memory import reinterpret
+from tokenferry import Event, InvalidArgument, Plan, Routing
+from tokenferry.unstable import Names, plan_table
 
-from .._common import engine_event, join_scales, overlap, split_scales
+from .._common import ID_DTYPES, engine_event, join_scales, overlap, rows_of, split_scales
 from ..utils.event import EventOverlap
 from ..utils.math import align
-from ._legacy_base import ID_DTYPES, RANKS_PER_NODE, BufferBase, require_int
+from ._legacy_base import BufferBase, require_int
 from ._legacy_config import Config
+from ._legacy_handle import carried, normal_handle
 
 Tensor = torch.Tensor
 Rows = Tensor | tuple[Tensor, Tensor]
 Handle = tuple[Tensor, ...]
 DispatchResult = tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]
 CombineResult = tuple[Tensor, Tensor | None, EventOverlap]
+
+_NAMES = Names(
+    {
+        "count_routing": "get_dispatch_layout",
+        "capacity": "num_worst_tokens",
+        "ids": "topk_idx",
+        "routing.experts": "topk_idx",
+        "values": "topk_weights",
+        "weights": "topk_weights",
+    },
+    dtype_prefix="torch.",
+)
+_INT32, _BOOL = (torch.int32,), (torch.bool,)
 
 
 class NormalMode(BufferBase):
@@ -35,6 +49,12 @@ class NormalMode(BufferBase):
     - `allocate_on_comm_stream`: Needs both of the above and has no further effect: the outputs of an
       asynchronous call are always safe to use on either stream.
     """
+
+    _hold: bool
+    # The kernel counts for several even nodes. Uneven ones have a table `[nodes, most ranks of a node]`, in
+    # which a smaller node repeats its last rank.
+    _ranks_per_node: int | None
+    _node_table: Tensor | None
 
     def get_dispatch_layout(
         self,
@@ -51,26 +71,17 @@ class NormalMode(BufferBase):
             within one node, one per 8 ranks, or None for R <= 8), `num_tokens_per_expert` (int32 `[E]`),
             `is_token_in_rank` (bool `[T, R]`) and an event.
         """
-        call, engine = "get_dispatch_layout", self._engine
-        after = _event_to_await(call, previous_event, async_finish, allocate_on_comm_stream)
-        self._require_tensor(call, "topk_idx", topk_idx, ID_DTYPES, (None, None))
-        experts = require_int(call, "num_experts", num_experts, 1)
-
-        def count(made: dict[str, Tensor], stream: int) -> None:
-            made["ranks"], made["experts"], made["in_rank"] = engine.count_routing(topk_idx, experts)
-            if self._node_table is not None:
-                made["nodes"] = made["in_rank"][:, self._node_table].any(2).sum(0, dtype=torch.int32)
-
-        # Not through `engine._run`, which would report a failure of this local call to the peers.
-        made: dict[str, Tensor] = {}
-        if async_finish and engine.stream is not None:
-            event: Event | None = engine._run_aside(engine.stream, count, made, (topk_idx,), after, None)[2]
+        after = _event_to_await("get_dispatch_layout", previous_event, async_finish, allocate_on_comm_stream)
+        event = None
+        if async_finish:
+            count = functools.partial(self._count, topk_idx, num_experts)
+            counts, event = self._engine.aside(count, (topk_idx,), after, self._hold)
         else:
             if after is not None:
                 after.wait()
-            count(made, 0)
-            event = Event() if async_finish else None
-        return made["ranks"], made.get("nodes"), made["experts"], made["in_rank"], overlap(event)
+            counts = self._count(topk_idx, num_experts)
+        per_rank, per_expert, in_rank, *per_node = counts
+        return per_rank, per_node[0] if per_node else None, per_expert, in_rank, overlap(event)
 
     def dispatch(
         self,
@@ -123,7 +134,15 @@ class NormalMode(BufferBase):
                     raise AssertionError("[dispatch] with a handle, topk_idx and topk_weights must be None")
                 plan, after = self._plan_of(call, handle, after)
                 got = engine.dispatch(
-                    rows, plan, scales=scales, ids=False, sms=sms, asynchronous=asynchronous, after=after
+                    rows,
+                    plan,
+                    scales=scales,
+                    ids=False,
+                    sms=sms,
+                    asynchronous=asynchronous,
+                    after=after,
+                    hold=self._hold,
+                    names=_NAMES,
                 )
                 return join_scales(got.x, got.scales), None, None, None, None, overlap(got.event)
 
@@ -132,37 +151,41 @@ class NormalMode(BufferBase):
                     "[dispatch] without a handle, num_tokens_per_rank, is_token_in_rank and "
                     "num_tokens_per_expert are required; get_dispatch_layout returns them"
                 )
-            self._require_tensor(call, "x", rows, (), (None, None))
-            self._check_layout(rows.shape[0], num_tokens_per_rank, is_token_in_rank, num_tokens_per_expert)
+            # The engine never sees these, or would take more than DeepEP does.
+            check, tokens, ranks = engine.check_tensor, rows_of(rows), self.group_size
+            check(call, "num_tokens_per_rank", num_tokens_per_rank, _INT32, (ranks,))
+            check(call, "is_token_in_rank", is_token_in_rank, _BOOL, (tokens, ranks))
+            check(call, "num_tokens_per_expert", num_tokens_per_expert, _INT32, (None,))
             alignment = require_int(call, "expert_alignment", expert_alignment, 1)
-            capacity = require_int(call, "num_worst_tokens", num_worst_tokens, 0) or None
+            capacity = num_worst_tokens or None
             counts = None
             if topk_idx is None and topk_weights is None:
                 routing = Routing(is_token_in_rank, capacity=capacity)
                 if capacity is None:
                     counts = self._sum_expert_counts(num_tokens_per_expert, sms, asynchronous, after)
+            elif topk_idx is None or topk_weights is None:
+                raise InvalidArgument("[dispatch] only one of topk_idx and topk_weights is given; pass both")
             else:
-                routing = Routing(
-                    self._checked_ids(rows.shape[0], topk_idx, topk_weights),
-                    num_tokens_per_expert.shape[0],
-                    capacity=capacity,
-                )
+                check(call, "topk_idx", topk_idx, ID_DTYPES, (tokens, None))
+                routing = Routing(topk_idx, num_tokens_per_expert.shape[0], capacity=capacity)
             got = engine.dispatch(
                 rows,
                 routing,
                 scales=scales,
                 weights=topk_weights,
                 ids=topk_idx is not None,
-                origins=self._node_table is None,
+                origins=len(self._nodes) == 1,
                 sms=sms,
                 asynchronous=asynchronous,
                 after=after,
+                hold=self._hold,
+                names=_NAMES,
             )
         if counts is None:
             counts = got.plan.tokens_per_expert or []
         if alignment > 1:
             counts = [align(count, alignment) for count in counts]
-        handle = self._make_handle(got, is_token_in_rank, (sms or 0) // 2)
+        handle = normal_handle(got, self._identity, is_token_in_rank, len(self._nodes), (sms or 0) // 2)
         return join_scales(got.x, got.scales), got.ids, got.weights, counts, handle, overlap(got.event)
 
     def combine(
@@ -201,9 +224,6 @@ class NormalMode(BufferBase):
             sms = self._sms(call, config)
             if isinstance(bias, (tuple, list)) and len(bias) != 2:
                 raise AssertionError(f"[combine] bias has {len(bias)} items; expected a tensor or a pair")
-            if topk_weights is not None:
-                self._require_tensor(call, "x", x, (), (None, None))
-                self._require_tensor(call, "topk_weights", topk_weights, (torch.float32,), (x.shape[0], None))
             plan, after = self._plan_of(call, handle, after)
             got = engine.combine(
                 x,
@@ -211,10 +231,11 @@ class NormalMode(BufferBase):
                 bias=bias,
                 values=topk_weights,
                 sum_values=topk_weights is not None,
-                order="rank",
                 sms=sms,
                 asynchronous=bool(async_finish),
                 after=after,
+                hold=self._hold,
+                names=_NAMES,
             )
         return got.x, got.values, overlap(got.event)
 
@@ -270,18 +291,13 @@ class NormalMode(BufferBase):
             raise InvalidArgument(f"[{call}] config is a {type(config).__name__}; expected a Config")
         return config._sms or None
 
-    def _check_layout(self, tokens: int, per_rank: Tensor, in_rank: Tensor, per_expert: Tensor) -> None:
-        ranks = self.group_size
-        self._require_tensor("dispatch", "num_tokens_per_rank", per_rank, (torch.int32,), (ranks,))
-        self._require_tensor("dispatch", "is_token_in_rank", in_rank, (torch.bool,), (tokens, ranks))
-        self._require_tensor("dispatch", "num_tokens_per_expert", per_expert, (torch.int32,), (None,))
-
-    def _checked_ids(self, tokens: int, topk_idx: Tensor | None, topk_weights: Tensor | None) -> Tensor:
-        if topk_idx is None or topk_weights is None:
-            raise InvalidArgument("[dispatch] only one of topk_idx and topk_weights is given; pass both")
-        self._require_tensor("dispatch", "topk_idx", topk_idx, ID_DTYPES, (tokens, None))
-        self._require_tensor("dispatch", "topk_weights", topk_weights, (torch.float32,), topk_idx.shape)
-        return topk_idx
+    def _count(self, topk_idx: Tensor, num_experts: int) -> list[Tensor]:
+        counts = self._engine.count_routing(
+            topk_idx, num_experts, ranks_per_node=self._ranks_per_node, names=_NAMES
+        )
+        if self._node_table is not None:
+            counts.append(counts[2][:, self._node_table].any(2).sum(0, dtype=torch.int32))
+        return counts
 
     @functools.cached_property
     def _to_every_rank(self) -> Routing:
@@ -294,7 +310,7 @@ class NormalMode(BufferBase):
     ) -> list[int]:
         """Return the sum of all ranks' counts for the local experts. It precedes the rows' transfer."""
         engine = self._engine
-        first, end = engine.native.local_experts(per_expert.shape[0])
+        local = self.tokenferry.local_experts(per_expert.shape[0])
         got = engine.dispatch(
             per_expert[None], self._to_every_rank, ids=False, sms=sms, asynchronous=asynchronous, after=after
         )
@@ -304,44 +320,16 @@ class NormalMode(BufferBase):
         else:
             table = got.x.cpu()
         engine.check()
-        return table[:, first:end].sum(0).tolist()
-
-    def _make_handle(self, got: Dispatched, in_rank: Tensor, channels: int) -> Handle:
-        """Return DeepEP's tuple as views, with no kernel. Its opaque entries have only a shape."""
-        ranks, tokens, device = self.group_size, in_rank.shape[0], self._engine.device
-        per_channel = _opaque(device, ranks, channels)
-        if self._node_table is None:
-            origins: Any = got._origins
-            return (
-                got.plan._table("rank_offsets", (ranks, ranks), (1, 0), skip=1),
-                per_channel,
-                per_channel,
-                self._carry(reinterpret(origins, (origins.shape[1],), (1,), 0), got.plan),
-                in_rank,
-                _opaque(device, tokens, ranks),
-            )
-        nodes, rows, offsets = self._node_table.shape[0], got.plan.num_rows, got.plan.rank_offsets
-        return (
-            in_rank,
-            _opaque(device, nodes, channels),
-            per_channel,
-            _opaque(device, nodes, channels),
-            _opaque(device, nodes),
-            per_channel,
-            offsets[1:],
-            self._carry(offsets.view(torch.uint8).as_strided((rows, 8), (0, 0)), got.plan),
-            _opaque(device, tokens, nodes),
-            _opaque(device, rows, RANKS_PER_NODE),
-        )
+        return table[:, local.start : local.stop].sum(0).tolist()
 
     def _plan_of(self, call: str, handle: Handle, after: Event | None) -> tuple[Plan, Event | None]:
         """Return the handle's plan, made anew if another buffer made it, and the event left to wait for."""
-        plan, is_ours = self._carried(call, handle, (6, 10), -3)
-        if is_ours:
+        plan, owner = carried(call, handle, (6, 10), -3)
+        if owner is self._identity:
             return plan, after
         if after is not None:
             after.wait()
-        experts = plan._field("routes").view(plan.num_tokens, plan.top_k, 4)[:, :, 0].contiguous()
+        experts = plan_table(plan, "choice_experts").contiguous()
         return self._engine.plan(Routing(experts, plan.num_experts, capacity=plan.num_rows)), None
 
 
@@ -350,8 +338,3 @@ def _event_to_await(call: str, previous_event: Any, async_finish: bool, allocate
     if allocate and (after is None or not async_finish):
         raise InvalidArgument(f"[{call}] allocate_on_comm_stream needs both previous_event and async_finish")
     return after
-
-
-@functools.lru_cache(maxsize=64)
-def _opaque(device: torch.device, *shape: int) -> Tensor:
-    return torch.empty((), dtype=torch.int32, device=device).expand(shape)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from tokenferry import InvalidArgument, Routing
-from tokenferry._engine import Engine
+from tokenferry.unstable import Engine, aux_weights_of, sources_of
 
 from .._common import engine_event, join_scales, overlap, split_scales
 from ..utils.event import EventHandle, EventOverlap
-from ._elastic_checks import check_cached, check_handle, check_routing, check_unchanged, deepep_names
+from ._elastic_checks import NAMES, check_cached, check_handle, check_routing, check_unchanged
 from ._elastic_engram import ElasticEngram
 from ._elastic_gather import ElasticGather
 from ._elastic_handle import EPHandle, most_expanded_rows
@@ -115,7 +115,7 @@ class ElasticBuffer(ElasticEngram, ElasticPipeline, ElasticGather):
             the event.
         """
         engine = self._engine_for(handle)
-        with engine.collective(), deepep_names:
+        with engine.collective():
             self._check_usable(num_qps)
             rows, scales = split_scales(x)
             if do_zero_padding and not do_expand:
@@ -145,8 +145,8 @@ class ElasticBuffer(ElasticEngram, ElasticPipeline, ElasticGather):
                 scales=scales,
                 weights=topk_weights,
                 aux_weights=aux_weights if do_expand and handle is None else None,
-                column_major_scales=bool(use_tma_aligned_col_major_sf) and scales is not None,
-                zero_padding=bool(do_zero_padding),
+                column_major_scales=use_tma_aligned_col_major_sf and scales is not None,
+                zero_padding=do_zero_padding,
                 layout=None if do_expand or handle is None else "by_token",
                 mask_weights=False,
                 sources=handle is None,
@@ -155,9 +155,11 @@ class ElasticBuffer(ElasticEngram, ElasticPipeline, ElasticGather):
                 add_counts=stats,
                 hybrid=self._hybrid,
                 sms=num_sms,
-                asynchronous=bool(async_with_compute_stream),
+                asynchronous=async_with_compute_stream,
                 after=engine_event(previous_event),
                 also_after=engine_event(previous_event_before_epilogue, "previous_event_before_epilogue"),
+                hold=self._hold,
+                names=NAMES,
             )
         if handle is None:
             handle = EPHandle._from_fields(
@@ -166,8 +168,8 @@ class ElasticBuffer(ElasticEngram, ElasticPipeline, ElasticGather):
                 expert_alignment=alignment,
                 num_max_tokens_per_rank=max_tokens,
                 num_sms=num_sms,
-                recv_aux_weights=received._aux_weights,
-                _sources=received._sources,
+                recv_aux_weights=aux_weights_of(received),
+                _sources=sources_of(received),
                 _scaleout_ranks=self.num_scaleout_ranks,
                 _engine=engine,
                 _plan=received.plan,
@@ -214,7 +216,7 @@ class ElasticBuffer(ElasticEngram, ElasticPipeline, ElasticGather):
             The sums `[T, H]`; the returned `topk_weights` `[T, K]`, 0 where the id is -1; the event.
         """
         engine = self._engine_for(handle)
-        with engine.collective(), deepep_names:
+        with engine.collective():
             self._check_usable(num_qps)
             check_handle("combine", handle)
             plan = handle._plan
@@ -226,12 +228,14 @@ class ElasticBuffer(ElasticEngram, ElasticPipeline, ElasticGather):
                 bias=bias,
                 values=topk_weights,
                 order="column",
-                partial_sums=bool(self.allow_multiple_reduction),
+                partial_sums=self.allow_multiple_reduction,
                 node_sums=self._hybrid and bool(self.allow_multiple_reduction),
                 sms=num_sms or handle.num_sms,
-                asynchronous=bool(async_with_compute_stream),
+                asynchronous=async_with_compute_stream,
                 after=engine_event(previous_event),
                 also_after=engine_event(previous_event_before_epilogue, "previous_event_before_epilogue"),
+                hold=self._hold,
+                names=NAMES,
             )
         return combined.x, combined.values, overlap(combined.event)
 
@@ -250,7 +254,7 @@ class ElasticBuffer(ElasticEngram, ElasticPipeline, ElasticGather):
         expand: bool,
         exact: bool,
     ) -> Routing:
-        check_routing(topk_idx, num_experts, max_tokens, alignment)
+        check_routing(topk_idx, num_experts)
         capacity = None
         if not exact:
             capacity = self.num_ranks * max_tokens
@@ -269,4 +273,5 @@ class ElasticBuffer(ElasticEngram, ElasticPipeline, ElasticGather):
 
 def _first_rows(tensor: Any, rows: int) -> Any:
     """An expanded input may go on past the last expert's group."""
-    return tensor[:rows] if isinstance(tensor, Tensor) and tensor.dim() and tensor.shape[0] > rows else tensor
+    shape = getattr(tensor, "shape", ())
+    return tensor[:rows] if shape and shape[0] > rows else tensor

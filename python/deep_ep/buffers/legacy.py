@@ -10,10 +10,16 @@ from typing import Any
 import torch
 
 from tokenferry import Group, InvalidArgument
-from tokenferry._nodes import most_remote_ranks
-from tokenferry._ranks import all_gather_object, resolve_ranks
+from tokenferry.unstable import (
+    all_gather_object,
+    engine_of,
+    is_set,
+    most_remote_ranks,
+    open_group,
+    resolve_ranks,
+)
 
-from .._common import comm_stream, open_group
+from .._common import comm_stream
 from ..utils.event import EventHandle, EventOverlap
 from ._legacy_base import ranks_of_nodes, require_int
 from ._legacy_config import Config
@@ -78,10 +84,17 @@ class Buffer(NormalMode, LowLatencyMode):
             mailbox_bytes=mailbox_bytes if low_latency_mode else None,
             mask_on_timeout=bool(enable_shrink),
         )
-        self._engine = engine = self.tokenferry._engine
+        self._engine = engine = engine_of(self.tokenferry)
         self._identity = object()
-        nodes = ranks_of_nodes(engine.node_sizes)
-        self._node_table = _node_table(nodes, engine.device) if len(nodes) > 1 else None
+        self._nodes = nodes = ranks_of_nodes(engine.node_sizes)
+        width = len(nodes[0])
+        even = nodes == [
+            range(first, min(first + width, engine.size)) for first in range(0, engine.size, width)
+        ]
+        self._ranks_per_node = width if even and len(nodes) > 1 else None
+        self._node_table = None if even else _node_table(nodes, engine.device)
+        self._hold = is_set("EP_AVOID_RECORD_STREAM")
+        self._all_sms = engine.native.max_sms if engine.on_gpu else None
         self._remote_ranks = most_remote_ranks(engine.node_sizes)
         self._low_latency_calls = 0
         self._combine_buffers = ([], [])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tokenferry._ranks import default_device_type
+from tokenferry.unstable import default_device_type
 
 _NICS = Path("/sys/class/infiniband")
 _local_rank = 0

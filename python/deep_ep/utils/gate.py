@@ -7,7 +7,7 @@ import math
 import torch
 
 from tokenferry import InvalidArgument
-from tokenferry._ranks import resolve_device
+from tokenferry.unstable import resolve_device
 
 from .math import ceil_div
 

@@ -17,9 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import profiler
 
-from tokenferry._engine import Engine
-from tokenferry._environment import is_set
-from tokenferry._ranks import resolve_device
+from tokenferry.unstable import Engine, is_set, resolve_device
 
 _L2_FLUSH_BYTES = 256 << 20
 _HEAD_START_CYCLES = 20_000_000

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._engine import Cast, Combined, Dispatched, Order
+from .._engine import Cast, Combined, Dispatched, Engine, Order
 from .._errors import InvalidArgument
-from .._plan import Plan, Routing
+from .._plan import Plan, PlanShape, Routing
 from . import gradients, ops
-from .member import GroupPlan, Member, PlanShape
 from .ops import needs_gradient
 from .placement import steer_gradient
+from .plans import StoredPlan, storage_of
 
 Tensor = torch.Tensor
 
@@ -25,15 +25,15 @@ SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
 gradients.register()
 
 
-def checks(member: Member) -> Any:
+def checks(engine: Engine) -> Any:
     """Return a context for argument checks, which tells peers of a failure."""
-    return contextlib.nullcontext() if is_dynamo_compiling() else member.engine.collective()
+    return contextlib.nullcontext() if is_dynamo_compiling() else engine.collective()
 
 
-def has_fixed_size(member: Member, plan: Any) -> bool:
+def has_fixed_size(engine: Engine, plan: Any) -> bool:
     if isinstance(plan, Routing):
         return plan.capacity is not None or plan.expert_stride is not None
-    return isinstance(plan, GroupPlan) and plan._shape.group == member.name and not plan._shape.exact
+    return isinstance(plan, Plan) and plan._shape.group == engine.name and not plan._shape.exact
 
 
 @torch._disable_dynamo
@@ -60,10 +60,10 @@ def refuse(operation: str, **options: Any) -> None:
             )
 
 
-def _locate(member: Member, operation: str, plan: Any, may_plan: bool) -> tuple[Tensor, PlanShape]:
+def _locate(engine: Engine, operation: str, plan: Any, may_plan: bool) -> tuple[Tensor, PlanShape]:
     """Return the tensor and the shape that stand for a plan, or for a routing, in an operation."""
-    if isinstance(plan, GroupPlan) and plan._shape.group == member.name:
-        return plan._storage, plan._shape
+    if isinstance(plan, Plan) and plan._shape.group == engine.name:
+        return storage_of(plan), plan._shape
     if isinstance(plan, Plan):
         raise InvalidArgument(f"[{operation}] plan belongs to another group")
     if not (may_plan and isinstance(plan, Routing)):
@@ -73,7 +73,7 @@ def _locate(member: Member, operation: str, plan: Any, may_plan: bool) -> tuple[
     if not isinstance(experts, Tensor) or experts.dim() != 2:
         found = f"has shape {list(experts.shape)}" if isinstance(experts, Tensor) else "is not a tensor"
         raise InvalidArgument(f"[{operation}] experts {found}; expected [tokens, top_k] or a map")
-    return experts, member.shape_of(plan)
+    return experts, engine.shape_of(plan)
 
 
 def _check_tensors(operation: str, **tensors: Any) -> None:
@@ -82,13 +82,13 @@ def _check_tensors(operation: str, **tensors: Any) -> None:
             raise InvalidArgument(f"[{operation}] {name} is a {type(value).__name__}; expected a tensor")
 
 
-def plan(member: Member, routing: Routing) -> GroupPlan:
-    experts, shape = _locate(member, "plan", routing, True)
-    return GroupPlan(ops.plan(experts, *shape), shape)
+def plan(engine: Engine, routing: Routing) -> Plan:
+    experts, shape = _locate(engine, "plan", routing, True)
+    return StoredPlan(ops.plan(experts, *shape), shape)
 
 
 def dispatch(
-    member: Member,
+    engine: Engine,
     x: Tensor,
     plan: Plan | Routing,
     *,
@@ -105,7 +105,7 @@ def dispatch(
     An anchor also says that the caller reads no unused row, and that it calls combine in any case.
     """
     _check_tensors("dispatch", x=x, weights=weights, scales=scales)
-    route, shape = _locate(member, "dispatch", plan, True)
+    route, shape = _locate(engine, "dispatch", plan, True)
     differentiable = needs_gradient(x, weights, scales, anchor)
     if differentiable:
         refuse("dispatch", scales=needs_gradient(scales), expert_stride=shape.expert_stride)
@@ -123,7 +123,7 @@ def dispatch(
     rows, row_weights, row_scales, ids, storage, link = ops.dispatch(
         x, weights, anchor, scales, route, planned, True, *options, *shape
     )
-    used = plan if isinstance(plan, GroupPlan) else GroupPlan(storage, shape)
+    used = plan if isinstance(plan, Plan) else StoredPlan(storage, shape)
     if zero_unused and not compiled and rows.requires_grad:
         _leave_link(used, link)
     return Dispatched(
@@ -135,7 +135,7 @@ def dispatch(
     )
 
 
-def _leave_link(plan: GroupPlan, link: Any) -> None:
+def _leave_link(plan: Plan, link: Any) -> None:
     """Let the next combine on `plan` find this dispatch, until its backward runs."""
     reference = weakref.ref(plan)
 
@@ -147,7 +147,7 @@ def _leave_link(plan: GroupPlan, link: Any) -> None:
     plan._link = link
 
 
-def take_link(member: Member, x: Any, plan: Any) -> Tensor | None:
+def take_link(engine: Engine, x: Any, plan: Any) -> Tensor | None:
     """Return the link to the last dispatch on `plan`, if a combine of `x` would otherwise lose it.
 
     A rank that received nothing often skips its experts, so that its `x` requires no gradient.
@@ -160,12 +160,12 @@ def take_link(member: Member, x: Any, plan: Any) -> Tensor | None:
         return link  # It stays on the plan, for a checkpoint that repeats this combine.
     plan._link = None
     if needs_gradient(x):
-        steer_gradient(member.engine, x, link.grad_fn)
+        steer_gradient(engine, x, link.grad_fn)
     return None
 
 
 def combine(
-    member: Member,
+    engine: Engine,
     x: Tensor,
     plan: Plan,
     *,
@@ -178,7 +178,7 @@ def combine(
     link: Tensor | None = None,
 ) -> Combined:
     _check_tensors("combine", x=x, weights=weights, bias=bias, values=values)
-    storage, shape = _locate(member, "combine", plan, False)
+    storage, shape = _locate(engine, "combine", plan, False)
     if needs_gradient(x, weights, bias, values):
         refuse("combine", expert_stride=shape.expert_stride)
     options = (order, partial_sums, sms, is_dynamo_compiling())

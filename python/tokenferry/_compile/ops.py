@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._engine import Engine
 from .._errors import InvalidArgument
-from .._plan import Plan, Routing
-from .member import SHAPE_SCHEMA, Member, PlanShape, may_use_arena
+from .._plan import PlanShape
 from .ordering import make_collective
+from .plans import SHAPE_SCHEMA, StoredPlan, may_use_arena, storage_of
 
 Tensor = torch.Tensor
 
@@ -70,35 +71,38 @@ def needs_gradient(*inputs: Any) -> bool:
     return False
 
 
-def _existing_plan(member: Member, storage: Tensor, shape: PlanShape) -> Plan:
-    return Plan(member.native_plan(storage, shape), storage, None)
-
-
 def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
     return like.new_empty(0, dtype=torch.float32) if tensor is None else tensor
 
 
+def _fake(specs: dict[str, Any], name: str, like: Tensor) -> Tensor:
+    """Return an output as the engine would ask for it. Opaque ones have the dtype of `like`."""
+    if name not in specs:
+        return _or_empty(None, like)
+    shape, strides, dtype = specs[name]
+    return (
+        like.new_empty_strided(shape, strides, dtype=dtype) if strides else like.new_empty(shape, dtype=dtype)
+    )
+
+
+def _traced_shape(fields: tuple[Any, ...]) -> PlanShape:
+    shape = trailing_shape(fields)
+    if shape.exact:
+        raise InvalidArgument("tracing needs a routing with a capacity or an expert_stride")
+    return shape
+
+
 def _plan(experts: Tensor, *fields: Any) -> Tensor:
     shape = PlanShape(*fields)
-    member = Member.named(shape.group)
-    return member.adopt(member.engine.plan(shape.routing(experts)), shape)._storage
+    return storage_of(Engine.named(shape.group).plan(shape.routing(experts)))
 
 
 def _fake_plan(experts: Tensor, *fields: Any) -> Tensor:
-    shape = PlanShape(*fields)
-    if shape.exact:
-        raise InvalidArgument("tracing needs a routing with a capacity or an expert_stride")
-
-    def words(tokens: int) -> int:
-        return _native.plan_words(shape.ranks, shape.rank, tokens, int(shape.top_k), int(shape.experts))
-
-    # The size is affine in the token count, which can therefore stay symbolic.
-    return experts.new_empty(words(0) + shape.tokens * (words(1) - words(0)), dtype=torch.int32)
+    return _fake(_native.plan_specs(_traced_shape(fields)), "plan", experts)
 
 
 def _plan_field(storage: Tensor, name: str, *fields: Any) -> Tensor:
-    shape = PlanShape(*fields)
-    return _existing_plan(Member.named(shape.group), storage, shape)._field(name).clone()
+    return StoredPlan(storage, PlanShape(*fields))._field(name).clone()
 
 
 def _fake_plan_field(storage: Tensor, name: str, *fields: Any) -> Tensor:
@@ -133,11 +137,9 @@ def _dispatch(
     `anchor` and the last result, an empty link, carry no data: they are edges for autograd.
     """
     shape = PlanShape(*fields)
-    member = Member.named(shape.group)
-    target: Plan | Routing = _existing_plan(member, route, shape) if planned else shape.routing(route)
-    got = member.engine.dispatch(
+    got = Engine.named(shape.group).dispatch(
         x,
-        target,
+        StoredPlan(route, shape) if planned else shape.routing(route),
         scales=scales,
         weights=weights,
         cast=cast,
@@ -148,7 +150,7 @@ def _dispatch(
         arena_outputs=may_use_arena(compiled),
         sms=sms,
     )
-    storage = None if planned else member.adopt(got.plan, shape)._storage
+    storage = None if planned else storage_of(got.plan)
     return got.x, *(_or_empty(result, x) for result in (got.weights, got.scales, got.ids, storage, None))
 
 
@@ -162,38 +164,22 @@ def _fake_dispatch(
     ids: bool,
     cast: Any,
     column_major_scales: bool,
-    zero_padding: bool,
-    zero_tail: bool,
-    sms: int | None,
-    compiled: bool,
-    *fields: Any,
+    *rest: Any,
 ) -> tuple[Tensor, ...]:
-    shape = PlanShape(*fields)
-    storage = _fake_plan(route, *fields)
-    rows: Any = (shape.rows,) if shape.expert_stride is None else (shape.local_experts, shape.expert_stride)
-    hidden = x.shape[-1]
-    if weights is not None:
-        weights = weights.new_empty(rows if shape.by_expert else (*rows, shape.columns))
-    if cast == "fp8_ue8m0":
-        scales = x.new_empty((0, (hidden + 511) // 512), dtype=torch.int32)
-    elif cast is not None:
-        scales = x.new_empty((0, (hidden + 127) // 128), dtype=torch.float32)
-    if scales is not None:
-        scales = _fake_scales(scales, rows, column_major_scales)
-    local_ids = None
-    if ids and not shape.by_expert:
-        local_ids = x.new_empty((*rows, shape.top_k), dtype=torch.int32 if shape.from_map else shape.id_dtype)
-    results = (weights, scales, local_ids, None if planned else storage, None)
-    received = x.new_empty((*rows, hidden), dtype=x.dtype if cast is None else torch.float8_e4m3fn)
-    return received, *(_or_empty(result, x) for result in results)
-
-
-def _fake_scales(sent: Tensor, rows: tuple[int, ...], column_major: bool) -> Tensor:
-    width = sent.shape[-1]
-    if not column_major:
-        return sent.new_empty((*rows, width))
-    strides = (1, (rows[0] + 3) // 4 * 4) if len(rows) == 1 else (width * rows[1], 1, rows[1])
-    return sent.new_empty_strided((*rows, width), strides)
+    specs = _native.dispatch_specs(
+        _traced_shape(rest),
+        x=x,
+        weights=weights,
+        scales=scales,
+        tables=not planned,
+        ids=ids,
+        cast=cast,
+        column_major_scales=column_major_scales,
+    )
+    return tuple(
+        _fake(specs, name, scales if name == "scales" and scales is not None else x)
+        for name in ("x", "weights", "scales", "ids", "plan", "link")
+    )
 
 
 def _combine(
@@ -210,10 +196,9 @@ def _combine(
     *fields: Any,
 ) -> tuple[Tensor, Tensor]:
     shape = PlanShape(*fields)
-    member = Member.named(shape.group)
-    summed = member.engine.combine(
+    summed = Engine.named(shape.group).combine(
         x,
-        _existing_plan(member, storage, shape),
+        StoredPlan(storage, shape),
         weights=weights,
         bias=bias,
         values=values,
@@ -227,9 +212,8 @@ def _combine(
 def _fake_combine(
     x: Tensor, weights: Tensor | None, bias: Tensor | None, values: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    shape = trailing_shape(rest)
-    returned = None if values is None else values.new_empty((shape.tokens, shape.columns))
-    return x.new_empty((shape.tokens, x.shape[-1])), _or_empty(returned, x)
+    specs = _native.combine_specs(trailing_shape(rest), x, values is not None)
+    return _fake(specs, "x", x), _fake(specs, "values", x)
 
 
 def trailing_shape(arguments: tuple[Any, ...]) -> PlanShape:

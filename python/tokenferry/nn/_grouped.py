@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from .._compile.member import Member, may_use_arena
 from .._compile.ops import define, differentiate
+from .._compile.plans import may_use_arena
+from .._engine import Engine
 
 Tensor = torch.Tensor
 
@@ -69,7 +70,7 @@ def _linear(
 ) -> Tensor:
     """`x[group] @ weight[expert].T`, in the arena of the group that is named."""
     x = x.contiguous()
-    engine = Member.named(arena).engine if arena is not None and may_use_arena(compiled) else None
+    engine = Engine.named(arena) if arena is not None and may_use_arena(compiled) else None
     # On the CPU there is no pool to redirect the grouped GEMM, which there is the loop below anyway.
     if _has_grouped_gemm(x, weight, ends) and (engine is None or x.is_cuda):
         with contextlib.nullcontext() if engine is None else engine.pool():

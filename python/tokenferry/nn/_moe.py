@@ -6,7 +6,6 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._compile import autograd
-from .._compile.member import GroupPlan
 from .._errors import InvalidArgument
 from .._group import Group
 from .._plan import Plan, Routing
@@ -113,7 +112,7 @@ class ExpertParallelMoE(torch.nn.Module):
 
     def plan(self, experts: Tensor) -> Plan:
         """Plan ahead of `forward`, to read `Plan.overflow` or the counts, or to plan outside a checkpoint."""
-        with autograd.checks(self.group._member):
+        with autograd.checks(self.group._engine):
             return self.group.plan(self._routing(experts))
 
     def forward(self, x: Tensor, experts: Tensor | Plan, weights: Tensor) -> Tensor:
@@ -129,26 +128,26 @@ class ExpertParallelMoE(torch.nn.Module):
             self.capacity is None if isinstance(experts, Tensor) else not self._has_fixed_size(experts)
         ):
             return autograd.leave_graph(self.forward, x, experts, weights)
-        member = self.group._member
-        with autograd.checks(member):
+        engine = self.group._engine
+        with autograd.checks(engine):
             route = experts if isinstance(experts, Plan) else self._routing(experts)
             x, gate_up_proj, down_proj = self._operands(x)
             self._check_choices(route, weights)
             # Backward is then the same on all ranks, even where the inputs are constant or empty.
             anchor = gate_up_proj if gate_up_proj.requires_grad else down_proj
             got = autograd.dispatch(
-                member, _matrix(x), route, weights=_matrix(weights).float(), anchor=anchor
+                engine, _matrix(x), route, weights=_matrix(weights).float(), anchor=anchor
             )
-        with autograd.checks(member):
+        with autograd.checks(engine):
             plan, rows, row_weights, compiled = got.plan, got.x, got.weights, is_dynamo_compiling()
             assert row_weights is not None
             offsets = plan.expert_offsets
             ends = offsets[1:]
             del got  # Without gradients, each step below frees its input.
-            rows = grouped_linear(rows, gate_up_proj, ends, None, member.name, compiled)
+            rows = grouped_linear(rows, gate_up_proj, ends, None, engine.name, compiled)
             rows = weighted_swiglu(rows, row_weights, offsets[-1:])
-            rows = grouped_linear(rows, down_proj, ends, member.name, None, compiled)
-            sums = autograd.combine(member, rows, plan).x
+            rows = grouped_linear(rows, down_proj, ends, engine.name, None, compiled)
+            sums = autograd.combine(engine, rows, plan).x
         return sums if x.dim() == 2 else sums.view(x.shape)
 
     def extra_repr(self) -> str:
@@ -158,7 +157,7 @@ class ExpertParallelMoE(torch.nn.Module):
         )
 
     def _has_fixed_size(self, plan: Plan) -> bool:
-        return autograd.has_fixed_size(self.group._member, plan)
+        return autograd.has_fixed_size(self.group._engine, plan)
 
     def _routing(self, experts: Tensor) -> Routing:
         _check_tensor("experts", experts)
@@ -186,7 +185,7 @@ class ExpertParallelMoE(torch.nn.Module):
         _check_tensor("weights", weights)
         if not weights.is_floating_point():
             raise _invalid(f"weights is {weights.dtype}; expected a floating dtype")
-        if isinstance(route, GroupPlan):
+        if isinstance(route, Plan):
             shape = route._shape
             for name, found, expected in (
                 ("layout", shape.layout, "by_expert"),

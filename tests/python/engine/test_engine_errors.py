@@ -84,6 +84,7 @@ BAD_DISPATCH = [
     ({"out": zeros(3, 256, dtype=torch.bfloat16)}, ["out", 3]),
     ({"add_counts": zeros(3, dtype=torch.int32)}, ["add_counts", 3, 4]),
     ({"wait_cycles": zeros(2, dtype=torch.int32)}, ["wait_cycles", "int64"]),
+    ({"colour": 1}, ["colour"]),
     ({"sms": -1}, ["sms", -1]),
     ({"split": True, "asynchronous": True}, ["split", "asynchronous"]),
 ]
@@ -317,6 +318,29 @@ def test_an_exception_in_python_checks_reaches_the_peers(threads):
                 raise InvalidArgument("checked in Python")
             Dispatch(engine, BASE).start()
         round_trip(engine, BASE)
+
+    run_engines(threads, 2, run)
+
+
+@pytest.mark.parametrize(("case", "step"), [(BASE, 0), (BASE, 1), (LAYOUTS[3], 0)])
+def test_an_allocation_that_fails_reaches_the_peers(threads, case, step):
+    def run(engine):
+        allocate, steps = engine._allocate, itertools.count()
+
+        def failing(*specs):
+            if engine.rank == 0 and next(steps) == step:
+                raise MemoryError("no room")
+            return allocate(*specs)
+
+        send = Dispatch(engine, case)
+        engine._allocate = failing
+        # The exception is kept, as a debugger would keep it, and with it the frames of the call.
+        with pytest.raises(MemoryError if engine.rank == 0 else PeerError) as caught:
+            send.start()
+            engine.synchronize()
+        del engine._allocate
+        round_trip(engine, case)
+        assert ("no room" if engine.rank == 0 else "rank 0") in str(caught.value)
 
     run_engines(threads, 2, run)
 

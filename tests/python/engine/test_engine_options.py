@@ -29,10 +29,10 @@ def test_plans_alone_and_their_routes(threads):
             check_plan(plan, case, engine.rank)
             receivers = case.placement.receivers
             assert plan._field("token_bases").tolist() == [to.rank_offsets[engine.rank] for to in receivers]
-            routes = plan._field("routes").cpu().view(-1, case.top_k, 4)
-            assert routes[..., 0].tolist() == case.ids[engine.rank].tolist()
+            assert plan._field("choice_experts").tolist() == case.ids[engine.rank].tolist()
+            ranks = plan._field("choice_ranks").cpu()
             for rank, _, choice in case.placement.delivered(engine.rank):
-                assert routes[choice.token, choice.column, 1] & 0xFFFF == rank
+                assert ranks[choice.token, choice.column] == rank
             counts = torch.tensor(receivers[engine.rank].counts_by_source)
             ranges = (counts.cumsum(1) - counts << 32) + counts
             assert plan._field("source_ranges").tolist() == ranges.flatten().tolist()
@@ -229,24 +229,24 @@ def test_a_token_crosses_to_each_rank_once(threads, case, way):
     assert crossed.tolist() == [case.placement.crossing_tokens() * size for size in row_bytes]
 
 
-@pytest.mark.parametrize("shelved", [0, 1, 2, 3])
-def test_the_rows_in_use_decide_whether_a_rank_shelves_its_input(threads, shelved):
+@pytest.mark.parametrize("bounced", [0, 1, 2, 3])
+def test_the_rows_in_use_decide_whether_a_rank_bounces_its_input(threads, bounced):
     case = BASE.but(layout="by_expert", capacity=1000)
     used = [sum(to.expert_counts) for to in case.placement.receivers]
-    room = [min(used) - 1, *sorted(used)][shelved]
-    assert sum(rows <= room for rows in used) == shelved
+    room = [min(used) - 1, *sorted(used)][bounced]
+    assert sum(rows <= room for rows in used) == bounced
 
     def run(engine):
         crossed = upload(torch.tensor([0]), engine)
         combine(engine, case, dispatch(engine, case).plan, crossed_bytes=crossed)
         return crossed.item()
 
-    # Every choice is read from a shelf, and one sum per token comes through the window.
+    # Every choice is read from a bounce buffer, and one sum per token comes through the staging ring.
     expected = 0
     for rank, to in enumerate(case.placement.receivers):
         choices = sum(sum(counts) - counts[rank] for counts in to.counts_by_source)
         expected += choices if used[rank] <= room else sum(source != rank for source, _ in to.tokens)
-    tuning = {"shelved_bytes": room * 2 * case.hidden}
+    tuning = {"bounce_bytes": room * 2 * case.hidden}
     crossed = run_engines(threads, case.ranks, run, arena_bytes=0, tuning=tuning)
     assert sum(crossed) == expected * 2 * case.hidden
 

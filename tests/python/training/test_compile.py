@@ -1,5 +1,7 @@
 """Calls under `torch.compile` and in CUDA graphs."""
 
+import gc
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -9,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 from training_support import Problem, assert_near, open_group, record_calls
 
+import deep_ep
 from tokenferry import Routing
 
 RANKS = 2
@@ -162,6 +165,7 @@ def run_fakes(process_group, device):
             Routing(ids.int(), 7, capacity=30),
             Routing(chosen, capacity=30),
             Routing(chosen, capacity=30, top_k=3),
+            Routing(chosen, capacity=30, top_k=9),
             Routing(chosen, layout="by_expert", alignment=4, capacity=62),
             Routing(ids, 7, layout="by_expert", expert_stride=18),
         ]
@@ -172,7 +176,11 @@ def run_fakes(process_group, device):
             {"cast": "fp8_ue8m0"},
         ]
 
+        def sizes(plan):
+            return plan.top_k, plan.num_rows, plan.num_tokens, plan.num_experts, plan.num_local_experts
+
         def calls():
+            found = []
             for routing in routings:
                 weights = torch.ones(routing.experts.shape, device=device)
                 got = group.dispatch(x, routing, weights=weights)
@@ -181,6 +189,8 @@ def run_fakes(process_group, device):
                 _ = plan.expert_counts, plan.expert_offsets, plan.rank_offsets, plan.overflow
                 for payload in payloads:
                     group.dispatch(x, plan, **payload)
+                found.append(sizes(plan))
+            return found
 
         mode = CompareWithFakes()
 
@@ -191,12 +201,54 @@ def run_fakes(process_group, device):
 
             return run
 
-        torch.compile(calls, fullgraph=True, backend=backend)()
+        assert torch.compile(calls, fullgraph=True, backend=backend)() == calls()
         assert mode.compared == len(routings) * (7 + len(payloads))
 
 
 def test_fake_results_have_the_layout_of_real_ones(processes):
     processes(RANKS, run_fakes)
+
+
+def run_on_buffers(process_group, device):
+    x, ids = torch.arange(1.0, 9.0, device=device).view(4, 2), torch.arange(4, device=device)[:, None]
+
+    def round_trip(buffer):
+        got = buffer.tokenferry.dispatch(x, Routing(ids, 4, capacity=8))
+        return buffer.tokenferry.combine(got.x, got.plan).x
+
+    for buffer in (
+        deep_ep.Buffer(process_group),
+        deep_ep.ElasticBuffer(process_group, 2 << 20),
+        deep_ep.HybridEPBuffer(process_group, 2, 4, 2),
+    ):
+        torch.compiler.reset()
+        assert torch.equal(torch.compile(round_trip, fullgraph=True, backend="eager")(buffer), x)
+        torch.distributed.barrier()
+
+
+def test_the_group_of_a_buffer_compiles_on_its_first_call(processes):
+    processes(RANKS, run_on_buffers)
+
+
+def run_many_plans(process_group, device):
+    def live_objects_after(capacities):
+        for capacity in capacities:
+            routing = Routing(ids, 1, capacity=capacity)
+            group.plan(routing)
+            got = group.dispatch(x, routing)
+            group.combine(got.x, got.plan).x.sum().backward()
+        gc.collect()
+        return len(gc.get_objects())
+
+    with open_group(process_group, device) as group:
+        x = torch.ones(1, 4, device=device, requires_grad=True)
+        ids = torch.zeros(1, 1, dtype=torch.int64, device=device)
+        before = live_objects_after(range(1, 20))
+        assert live_objects_after(range(20, 220)) < before + 50
+
+
+def test_nothing_is_kept_for_each_plan(processes):
+    processes(1, run_many_plans)
 
 
 def run_captured_steps(process_group, device, dtype):

@@ -10,9 +10,9 @@ namespace tokenferry::multihot {
 
 /// `indices` and `probs` are [rows, top_k]; `chosen` (bool) and `dense` are [rows, experts].
 void scatter(const Tensor& indices, const Tensor& probs, const Tensor& chosen, const Tensor& dense,
-             Stream stream);
+             Stream stream = nullptr);
 
 /// The gradient of `scatter`: each slot that counts gets its expert's value, and every other slot 0.
-void gather(const Tensor& indices, const Tensor& dense, const Tensor& probs, Stream stream);
+void gather(const Tensor& indices, const Tensor& dense, const Tensor& probs, Stream stream = nullptr);
 
 }  // namespace tokenferry::multihot

@@ -1,0 +1,83 @@
+"""The handles of `Buffer`: plain tuples of views, which no kernel fills. Opaque entries have only a shape.
+
+One entry carries the plan and its owner, so that a handle can be taken apart and repacked. The owner stands
+for the buffer without keeping it alive.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from tokenferry import Dispatched, InvalidArgument, Plan
+from tokenferry.unstable import origins_of, plan_table, strided_view
+
+from ._legacy_base import RANKS_PER_NODE
+
+Tensor = torch.Tensor
+
+
+def normal_handle(
+    got: Dispatched, owner: object, in_rank: Tensor, nodes: int, channels: int
+) -> tuple[Tensor, ...]:
+    plan, device, (tokens, ranks) = got.plan, in_rank.device, in_rank.shape
+    rows, per_channel = plan.num_rows, _opaque(device, ranks, channels)
+    if nodes == 1:
+        return (
+            plan_table(plan, "rank_offsets", ((ranks, ranks), (1, 0), 1)),
+            per_channel,
+            per_channel,
+            _carry(strided_view(origins_of(got), (rows,), (1,), 0), plan, owner),
+            in_rank,
+            _opaque(device, tokens, ranks),
+        )
+    offsets = plan.rank_offsets
+    return (
+        in_rank,
+        _opaque(device, nodes, channels),
+        per_channel,
+        _opaque(device, nodes, channels),
+        _opaque(device, nodes),
+        per_channel,
+        offsets[1:],
+        _carry(offsets.view(torch.uint8).as_strided((rows, 8), (0, 0)), plan, owner),
+        _opaque(device, tokens, nodes),
+        _opaque(device, rows, RANKS_PER_NODE),
+    )
+
+
+def low_latency_handle(
+    got: Dispatched, owner: object, ranks: int, max_tokens: int
+) -> tuple[Tensor, Tensor, int, int, int]:
+    plan, (local_experts, stride, hidden) = got.plan, got.x.shape
+    return (
+        _carry(strided_view(origins_of(got), (local_experts, stride), (stride, 1), 0), plan, owner),
+        plan_table(plan, "source_ranges", ((local_experts, ranks), (ranks, 1), 0)),
+        max_tokens,
+        hidden,
+        plan.num_experts,
+    )
+
+
+def carried(call: str, handle: Any, lengths: tuple[int, ...], entry: int) -> tuple[Plan, object]:
+    """Return the plan that `handle[entry]` carries, and its owner."""
+    is_handle = isinstance(handle, (tuple, list)) and len(handle) in lengths
+    found = getattr(handle[entry], "_tokenferry_plan", None) if is_handle else None
+    if found is None:
+        raise InvalidArgument(
+            f"[{call}] handle is a {type(handle).__name__} that no dispatch of this mode returned; "
+            "pass the dispatch's handle, without copying its tensors"
+        )
+    return found
+
+
+def _carry(entry: Tensor, plan: Plan, owner: object) -> Tensor:
+    entry._tokenferry_plan = plan, owner  # type: ignore[attr-defined]
+    return entry
+
+
+@functools.lru_cache(maxsize=64)
+def _opaque(device: torch.device, *shape: int) -> Tensor:
+    return torch.empty((), dtype=torch.int32, device=device).expand(shape)

@@ -1,0 +1,55 @@
+"""What only adapters need, such as `deep_ep`. Anything here may change in any release."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+from ._engine import Cast, Engine
+from ._environment import is_set
+from ._group import Group
+from ._native import Names, limits
+from ._nodes import agreed_count, find_node_sizes, most_remote_ranks
+from ._plan import Plan, strided_view
+from ._ranks import all_gather_object, default_device_type, resolve_device, resolve_ranks
+
+__all__ = [
+    "Cast",
+    "Engine",
+    "Names",
+    "agreed_count",
+    "all_gather_object",
+    "aux_weights_of",
+    "default_device_type",
+    "engine_of",
+    "find_node_sizes",
+    "is_set",
+    "limits",
+    "most_remote_ranks",
+    "open_group",
+    "origins_of",
+    "plan_table",
+    "resolve_device",
+    "resolve_ranks",
+    "sources_of",
+    "strided_view",
+    "token_rows_of",
+]
+
+engine_of = attrgetter("_engine")
+
+# Of a `Dispatched`: the outputs that only `Engine.dispatch` can be asked for.
+aux_weights_of = attrgetter("_aux_weights")
+origins_of = attrgetter("_origins")
+sources_of = attrgetter("_sources")
+
+# Of a `Plan`: the rows of a "by_token" transfer, and a view of any table that tokenferry/unstable.hpp names.
+token_rows_of = attrgetter("_native.received_tokens")
+plan_table = Plan._field
+
+
+def open_group(process_group: Any, **engine_options: Any) -> Group:
+    """Return a `Group` on `Engine(process_group, **engine_options)`. Collective."""
+    group = Group.__new__(Group)
+    group._engine = Engine(process_group, **engine_options)
+    return group

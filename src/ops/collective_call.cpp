@@ -1,0 +1,39 @@
+#include "ops/collective_call.hpp"
+
+#include <algorithm>
+
+namespace tokenferry {
+
+std::vector<OutputRequest> requests_for(const OutputSpecs& specs, int device, bool shared) {
+  std::vector<OutputRequest> requests;
+  requests.reserve(specs.size());
+  for (const auto& spec : specs) {
+    Tensor tensor;
+    tensor.dtype = spec.dtype;
+    tensor.device = device;
+    tensor.dims = static_cast<int>(spec.shape.size());
+    std::int64_t row_major = 1;
+    for (int dim = tensor.dims - 1; dim >= 0; --dim) {
+      tensor.shape.at(dim) = spec.shape[dim];
+      tensor.strides.at(dim) = spec.strides.empty() ? row_major : spec.strides[dim];
+      row_major *= std::max<std::int64_t>(spec.shape[dim], 1);
+    }
+    requests.push_back({spec.name, tensor, shared && std::string_view(spec.name) != "plan"});
+  }
+  return requests;
+}
+
+const Tensor& output_named(const std::vector<OutputRequest>& requests, std::string_view name) {
+  static const Tensor kAbsent;
+  const auto found =
+      std::ranges::find_if(requests, [&](const OutputRequest& one) { return name == one.name; });
+  return found == requests.end() ? kAbsent : found->tensor;
+}
+
+int CollectiveCall::budget_of(const CallOptions& options) const {
+  const std::int64_t sms = options.sms.value_or(turn_.engine.default_sms);
+  check_.require(sms >= 1, "sms", " is ", sms, "; it must be at least 1");
+  return static_cast<int>(std::min<std::int64_t>(sms, turn_.engine.max_sms));
+}
+
+}  // namespace tokenferry

@@ -1,0 +1,48 @@
+// What the calls with outputs share: they ask for them, the caller allocates, and then they run.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "runtime/engine.hpp"
+#include "tokenferry/unstable.hpp"
+
+namespace tokenferry {
+
+using OutputSpecs = std::vector<unstable::OutputSpec<std::int64_t>>;
+
+/// With `shared`, peers write to all of them but a plan's tables.
+std::vector<OutputRequest> requests_for(const OutputSpecs& specs, int device, bool shared);
+/// An absent tensor if none has that name.
+const Tensor& output_named(const std::vector<OutputRequest>& requests, std::string_view name);
+
+/// It holds the group's turn from its checks to its last step, so that whatever ends it early tells the
+/// peers.
+class CollectiveCall : public unstable::PreparedCall {
+ public:
+  /// Makes every step, with outputs from the options' allocator.
+  void complete(const CallOptions& options) {
+    do {
+      turn_.allocate(requests_, options);
+    } while (!run());
+  }
+
+  [[nodiscard]] const Tensor& output(std::string_view name) const { return output_named(requests_, name); }
+
+ protected:
+  CollectiveCall(Engine& engine, const char* operation, const CallOptions& options)
+      : turn_(engine, operation, options.stream), check_(turn_.check), budget_(budget_of(options)) {}
+
+  void ask(const OutputSpecs& specs, bool shared = false) {
+    requests_ = requests_for(specs, turn_.engine.device, shared);
+  }
+
+  Engine::Turn turn_;
+  const Checker& check_;
+  const int budget_;  // In blocks.
+
+ private:
+  [[nodiscard]] int budget_of(const CallOptions& options) const;
+};
+
+}  // namespace tokenferry

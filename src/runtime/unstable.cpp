@@ -1,0 +1,31 @@
+// The state of a group that adapters may reach.
+#include "tokenferry/unstable.hpp"
+
+#include "runtime/engine.hpp"
+
+namespace tokenferry::unstable {
+
+bool has_cuda() { return has_cuda_backend(); }
+std::string machine_id() { return {tokenferry::machine_id().data(), sizeof(MachineId)}; }
+
+Limits limits_of(const Group& group) {
+  const Engine& engine = group.engine();
+  return {engine.default_sms, engine.max_sms, engine.fixed_bytes};
+}
+
+std::int64_t calls(const Group& group) { return group.engine().calls; }
+double timeout(const Group& group) { return group.engine().timeout(); }
+void set_counts_timeout(Group& group, double seconds) { group.engine().set_counts_timeout(seconds); }
+void wait(Group& group, Stream stream) { group.engine().wait(stream); }
+void reject(Group& group, Stream stream) { const Engine::Turn unused(group.engine(), "reject", stream); }
+std::int64_t network_bytes(const Group& group) { return group.engine().network_bytes(); }
+std::string transports(const Group& group) { return group.engine().transports(); }
+
+Tensor mask_bytes(Group& group) {
+  Engine& engine = group.engine();
+  return engine.region_bytes(engine.region.mask, engine.ranks * std::int64_t{sizeof(std::int32_t)});
+}
+
+Tensor state_bytes(Group& group) { return group.engine().region_bytes(0, group.engine().region.state_bytes); }
+
+}  // namespace tokenferry::unstable
