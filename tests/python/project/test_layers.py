@@ -1,5 +1,6 @@
 """Each part of the project uses only the parts below it."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -43,3 +44,17 @@ def test_a_layer_includes_only_those_before_it(layer):
 @pytest.mark.parametrize("folder", ["include", "examples"])
 def test_only_public_headers_are_included_by(folder):
     assert includes_outside(folder, []) == []
+
+
+def test_deep_ep_imports_no_private_name():
+    names = set()
+    for file in (ROOT / "python" / "deep_ep").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                names.add(f"{node.value.id}.{node.attr}")
+    assert "tokenferry.Group" in names
+    assert [name for name in names if re.match(r"tokenferry(\.\w+)*\._(?!_)", name)] == []
