@@ -145,7 +145,7 @@ class Engine:
         call, event = self._run(self._plan, routing, options)
         if event is not None:
             event.wait()
-        return Plan(call.plan, call.outputs["plan"], None, self.shape_of(routing))
+        return Plan(call.plan, call.outputs["plan"], None)
 
     def dispatch(self, x: Tensor, plan: Plan | Routing, **options: Any) -> Dispatched:
         options["x"] = x
@@ -153,7 +153,7 @@ class Engine:
         outputs = call.outputs
         get = outputs.get
         if not isinstance(plan, Plan):
-            plan = Plan(call.plan, outputs["plan"], get("origins"), self.shape_of(plan))
+            plan = Plan(call.plan, outputs["plan"], get("origins"))
         return Dispatched(
             outputs["x"] if "x" in outputs else options["out"],
             plan,

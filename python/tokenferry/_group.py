@@ -112,7 +112,9 @@ class Group:
     def plan(self, routing: Routing) -> Plan:
         """Exchange counts and fix every row's place. With exact sizes, the host waits for the counts."""
         if not is_dynamo_compiling():
-            return self._engine.plan(routing)
+            plan = self._engine.plan(routing)
+            plan._shape = self._engine.shape_of(routing)
+            return plan
         if autograd.has_fixed_size(self._engine, routing):
             return autograd.plan(self._engine, routing)
         return autograd.leave_graph(self.plan, routing)
@@ -166,9 +168,12 @@ class Group:
         }
         if is_dynamo_compiling() or needs_gradient(x, weights, scales):
             return self._as_operation("dispatch", x, plan, options, out, split, asynchronous, after)
-        return self._engine.dispatch(
+        got = self._engine.dispatch(
             x, plan, out=out, split=split, asynchronous=asynchronous, after=after, **options
         )
+        if not isinstance(plan, Plan):
+            got.plan._shape = self._engine.shape_of(plan)
+        return got
 
     def combine(
         self,

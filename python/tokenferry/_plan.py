@@ -119,13 +119,12 @@ class Plan:
 
     __slots__ = ("__weakref__", "_link", "_native", "_origins", "_shape", "_storage")
 
-    def __init__(
-        self, native: Any, storage: torch.Tensor, origins: torch.Tensor | None, shape: Any = None
-    ) -> None:
+    _shape: PlanShape  # Set for the plans of a `Group`, which may be differentiated or compiled.
+
+    def __init__(self, native: Any, storage: torch.Tensor, origins: torch.Tensor | None) -> None:
         self._native = native
         self._storage = storage
         self._origins = origins
-        self._shape: PlanShape = shape
         # An empty output of the differentiable dispatch that awaits its combine.
         self._link: torch.Tensor | None = None
 

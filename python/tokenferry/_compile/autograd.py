@@ -63,7 +63,7 @@ def refuse(operation: str, **options: Any) -> None:
 def _locate(engine: Engine, operation: str, plan: Any, may_plan: bool) -> tuple[Tensor, PlanShape]:
     """Return the tensor and the shape that stand for a plan, or for a routing, in an operation."""
     if isinstance(plan, Plan) and plan._shape.group == engine.name:
-        return storage_of(plan), plan._shape
+        return storage_of(plan, plan._shape), plan._shape
     if isinstance(plan, Plan):
         raise InvalidArgument(f"[{operation}] plan belongs to another group")
     if not (may_plan and isinstance(plan, Routing)):

@@ -94,7 +94,7 @@ def _traced_shape(fields: tuple[Any, ...]) -> PlanShape:
 
 def _plan(experts: Tensor, *fields: Any) -> Tensor:
     shape = PlanShape(*fields)
-    return storage_of(Engine.named(shape.group).plan(shape.routing(experts)))
+    return storage_of(Engine.named(shape.group).plan(shape.routing(experts)), shape)
 
 
 def _fake_plan(experts: Tensor, *fields: Any) -> Tensor:
@@ -150,7 +150,7 @@ def _dispatch(
         arena_outputs=may_use_arena(compiled),
         sms=sms,
     )
-    storage = None if planned else storage_of(got.plan)
+    storage = None if planned else storage_of(got.plan, shape)
     return got.x, *(_or_empty(result, x) for result in (got.weights, got.scales, got.ids, storage, None))
 
 

@@ -20,9 +20,9 @@ SHAPE_SCHEMA = (
 )
 
 
-def storage_of(plan: Plan) -> Tensor:
+def storage_of(plan: Plan, shape: PlanShape) -> Tensor:
     """Return the tensor from which, with its shape, `StoredPlan` gets `plan` back."""
-    if plan._shape.exact:
+    if shape.exact:
         # It has counts on the host, so it stays with its memory, which no compiler ever copies.
         plan._storage.untyped_storage()._tokenferry_plan = plan._native  # type: ignore[attr-defined]
     return plan._storage
