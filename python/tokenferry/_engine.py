@@ -147,7 +147,11 @@ class Engine:
             event.wait()
         return Plan(call.plan, call.outputs["plan"], None)
 
-    def dispatch(self, x: Tensor, plan: Plan | Routing, **options: Any) -> Dispatched:
+    def dispatch(
+        self, x: Tensor, plan: Plan | Routing, given: Options | None = None, **options: Any
+    ) -> Dispatched:
+        """`given`, a new dict, takes the place of the keywords, which spares a caller that has one a copy."""
+        options = given or options
         options["x"] = x
         call, event = self._run(self._dispatch, plan, options)
         outputs = call.outputs
@@ -167,7 +171,8 @@ class Engine:
             get("origins"),
         )
 
-    def combine(self, x: Tensor, plan: Plan, **options: Any) -> Combined:
+    def combine(self, x: Tensor, plan: Plan, given: Options | None = None, **options: Any) -> Combined:
+        options = given or options
         options["x"] = x
         call, event = self._run(self._combine, plan, options)
         outputs = call.outputs

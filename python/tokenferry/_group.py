@@ -165,12 +165,14 @@ class Group:
             "column_major_scales": column_major_scales,
             "zero_padding": zero_padding,
             "sms": sms,
+            "out": out,
+            "split": split,
+            "asynchronous": asynchronous,
+            "after": after,
         }
         if is_dynamo_compiling() or needs_gradient(x, weights, scales):
-            return self._as_operation("dispatch", x, plan, options, out, split, asynchronous, after)
-        got = self._engine.dispatch(
-            x, plan, out=out, split=split, asynchronous=asynchronous, after=after, **options
-        )
+            return self._as_operation("dispatch", x, plan, options)
+        got = self._engine.dispatch(x, plan, options)
         if not isinstance(plan, Plan):
             got.plan._shape = self._engine.shape_of(plan)
         return got
@@ -220,30 +222,25 @@ class Group:
             "order": order,
             "partial_sums": partial_sums,
             "sms": sms,
+            "out": out,
+            "split": split,
+            "asynchronous": asynchronous,
+            "after": after,
         }
         compiled = is_dynamo_compiling()
         link = None if compiled else autograd.take_link(self._engine, x, plan)
         if link is not None:
             options["link"] = link
         if compiled or needs_gradient(x, weights, bias, values, link):
-            return self._as_operation("combine", x, plan, options, out, split, asynchronous, after)
-        return self._engine.combine(
-            x, plan, out=out, split=split, asynchronous=asynchronous, after=after, **options
-        )
+            return self._as_operation("combine", x, plan, options)
+        return self._engine.combine(x, plan, options)
 
-    def _as_operation(
-        self,
-        name: str,
-        x: Tensor,
-        plan: Plan | Routing,
-        options: dict[str, Any],
-        out: Tensor | None,
-        split: bool,
-        asynchronous: bool,
-        after: Event | None,
-    ) -> Any:
+    def _as_operation(self, name: str, x: Tensor, plan: Plan | Routing, options: dict[str, Any]) -> Any:
         """Make a call that is compiled or needs a gradient. Operations lack the last four options."""
         engine = self._engine
+        out, split, asynchronous, after = [
+            options.pop(key) for key in ("out", "split", "asynchronous", "after")
+        ]
         plain = out is None and after is None and not split and not asynchronous
         if is_dynamo_compiling() and not (plain and autograd.has_fixed_size(engine, plan)):
             method = getattr(self, name)

@@ -109,7 +109,7 @@ def record_calls(group):
         method = getattr(engine, name)
 
         def recording(*args, **options):
-            calls.extend(describe(*args))
+            calls.extend(describe(*args[:2]))
             return method(*args, **options)
 
         setattr(engine, name, recording)
