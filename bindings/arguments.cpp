@@ -39,7 +39,7 @@ void check_tensor(const BoundGroup& self, const char* call, const char* name, nb
   const Reader read(call);
   if (value.is_none()) read.refuse(name, "is a NoneType; expected a tensor");
   const Tensor tensor = read.tensor(name, value);
-  if (dtypes.size() != 0 && PySequence_Contains(dtypes.ptr(), nb::getattr(value, kDtype).ptr()) != 1)
+  if (!dtypes.empty() && PySequence_Contains(dtypes.ptr(), nb::getattr(value, kDtype).ptr()) != 1)
     read.refuse(name, "has dtype " + text_of(value.attr(kDtype)) + "; expected " + joined(dtypes, " or "));
   if (const int device = self.group.device(); tensor.device != device) {
     read.refuse(name, "is on " + text_of(value.attr("device")) + "; expected " +

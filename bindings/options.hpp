@@ -94,7 +94,7 @@ class Keywords {
   std::vector<Entry> entries_;
 };
 
-#define TF_OPTION(field) keywords.template add<&Arguments::field>(#field)
+#define TF_OPTION(field) (keywords.template add<&Arguments::field>(#field))
 
 template <class Arguments>
 Keywords<Arguments> keywords_of() {

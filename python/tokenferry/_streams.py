@@ -47,7 +47,7 @@ class _HoldingEvent(Event):
 
     def wait(self, stream: torch.cuda.Stream | None = None) -> None:
         if stream is None:
-            stream = torch.cuda.current_stream()
+            stream = _current_stream(torch._C._cuda_getDevice())
         super().wait(stream)
         if stream == self._home:
             self._held = ()
@@ -66,7 +66,6 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device, priority=-1)
         self._index = device.index
-        self._last_current = self.stream
 
     def run(
         self,
@@ -81,7 +80,7 @@ class SideStream:
 
         Unless `switch` makes the side stream current, those belong to the current one, and are held too.
         """
-        side, current = self.stream, self._current()
+        side, current = self.stream, _current_stream(self._index)
         (after or Event(current)).wait(side)
         if also_after is not None:
             also_after.wait(side)
@@ -108,13 +107,18 @@ class SideStream:
         return result, Event(side)
 
     def follow_current(self) -> None:
-        self.stream.wait_stream(self._current())
+        self.stream.wait_stream(_current_stream(self._index))
 
-    def _current(self) -> torch.cuda.Stream:
-        # Making the object takes several microseconds.
-        if self._last_current.cuda_stream != torch._C._cuda_getCurrentRawStream(self._index):
-            self._last_current = torch.cuda.current_stream(self._index)
-        return self._last_current
+
+_last_current: dict[int, torch.cuda.Stream] = {}
+
+
+def _current_stream(index: int) -> torch.cuda.Stream:
+    """`torch.cuda.current_stream`, which takes several microseconds to make its object."""
+    stream = _last_current.get(index)
+    if stream is None or stream.cuda_stream != torch._C._cuda_getCurrentRawStream(index):
+        stream = _last_current[index] = torch.cuda.current_stream(index)
+    return stream
 
 
 def _record(tensors: Iterable[Tensor], stream: torch.cuda.Stream) -> None:
