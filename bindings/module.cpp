@@ -3,7 +3,6 @@
 #include <array>
 
 #include "arguments.hpp"
-#include "backend/backend.hpp"
 
 namespace nb = nanobind;
 

@@ -134,11 +134,10 @@ class Engine:
 
     def recover(self, calls_before: int) -> None:
         """Put the group in order after an exception."""
-        if self.memory.closed:
+        if self.memory.closed or self.memory.asleep:
             return
         if self.native.calls == calls_before:
             self.native.reject(self._current_stream())
-        self.memory.after_failure()
 
     def plan(self, routing: Routing, **options: Any) -> Plan:
         """Exchange counts. On return the current stream may use the plan."""

@@ -17,12 +17,13 @@ using Deadline = std::chrono::steady_clock::time_point;
 Token random_token();
 
 struct Message {
-  enum Kind : std::uint8_t { kHello, kSegment, kMapped, kRefused, kTable };
+  enum Kind : std::uint8_t { kHello, kMap, kUnmap, kDone, kRefused, kTable, kSleepStep };
   std::int64_t kind = kHello;
-  // kHello: the rank. kSegment: its offset. kMapped: the end of what is mapped. kTable: its serial number.
+  // kHello: the rank. kMap, kUnmap and their answers: an offset. kTable and kSleepStep: its number.
   std::int64_t first = 0;
-  std::int64_t second = 0;  // kSegment: its size.
+  std::int64_t second = 0;  // kMap and kUnmap: a size.
   Token secret{};           // kHello: the listener's.
+  std::int64_t serial = 0;  // Of kMap and kUnmap, and repeated in their answers.
 };
 
 class Socket {

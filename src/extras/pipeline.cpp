@@ -239,14 +239,9 @@ void configure(Group& group, const Options& options, Stream stream) {
   Membership& member = turn.member();
   Builder builder(turn, message_bytes, depth, stream);
   const Notes notes = turn.meet(protocol::kPipelineSetup, builder.note(), [&] {
-    // A peer may write to the new block or to the old one, and may have freed its own old one.
-    member.arena->quarantine();
-    member.pipeline.reset();
+    member.pipeline.reset();  // A peer may have freed its old block.
   });
   turn.require_agreement(notes, {callers_name("message_bytes"), callers_name("depth")});
-  // A masked rank that wakes still writes to the old block.
-  if (member.pipeline && !std::ranges::all_of(notes, [](const auto& note) { return note.has_value(); }))
-    member.arena->quarantine();
   member.pipeline = builder.connect(notes);
   for (int queue = 0; queue < protocol::kFetches; ++queue)
     member.pipeline->ends.at(queue).failures = engine.queue_failures(queue);

@@ -1,59 +1,116 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <vector>
 
-#include "backend/backend.hpp"
+#include "backend/mapping.hpp"
+#include "runtime/free_ranges.hpp"
+#include "runtime/peers.hpp"
+#include "tokenferry/memory.hpp"
 
 namespace tokenferry {
 
-/// Hands out the part of a rank's memory that follows its fixed region, and grows it on demand.
+/// The part of a rank's memory that follows its fixed region. Addresses and memory are handed out apart: a
+/// chunk is mapped, here and by the peers, once a range in it is backed, and stays so until `trim`.
 /// Blocks keep the arena alive, so they outlive the group.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
-  /// Offers a new segment to the peers.
-  using Publish = std::function<void(std::int64_t offset, std::int64_t bytes, const Descriptor& segment)>;
+  static constexpr std::int64_t kChunkBytes = 32 << 20;
 
-  /// `publish` is empty if no peer lives in another process.
-  Arena(std::shared_ptr<Mapping> mapping, std::int64_t begin, std::int64_t limit, Publish publish);
+  /// `peers` may be null.
+  Arena(std::shared_ptr<Mapping> mapping, Range extent, const std::shared_ptr<Peers>& peers);
 
-  /// Returns null if the arena is full. A block that is not `reusable` is never handed out again.
-  std::shared_ptr<void> try_allocate(std::int64_t bytes, bool reusable = true);
+  /// Returns null if the arena is full or not `usable`.
+  std::shared_ptr<void> try_allocate(std::int64_t bytes);
   /// Falls back to ordinary memory.
-  std::shared_ptr<void> allocate(std::int64_t bytes, bool reusable = true);
+  std::shared_ptr<void> allocate(std::int64_t bytes);
 
-  /// Never again hands out memory that has been in use, since a late sender may still write to it.
-  void quarantine();
-  /// Stops growing.
-  void close();
+  /// Takes addresses that no queued work uses, but for that of `stream`.
+  std::optional<Range> reserve(std::int64_t bytes, std::optional<Stream> stream, FreeRanges::Fit fit);
+  /// The bytes, at least `bytes`, that are free and mapped from the place that fits best
+  /// on. 0 if there is no such place.
+  [[nodiscard]] std::int64_t mapped_room(std::int64_t bytes, Stream stream);
+  /// Takes addresses back. Work that is queued on `stream` may still use them.
+  void unreserve(Range range, std::optional<Stream> stream);
+  /// Puts memory behind reserved addresses. Returns false if the device has none.
+  bool back(Range range);
+  void unback(Range range);
 
-  /// The offset up to which memory is mapped.
-  [[nodiscard]] std::int64_t end() const;
+  /// Waits for the device, and returns the bytes of the idle chunks that it then unmapped.
+  std::int64_t trim();
+  /// `fixed` is left 0.
+  [[nodiscard]] MemoryUse use() const;
+  /// The most bytes that have been live since the last call.
+  std::int64_t take_peak_bytes();
+
+  /// A call has failed, and a late peer may still write to its outputs. Until none can, nothing is handed
+  /// out.
+  void doubt() { ++doubts_; }
+  /// Whether memory may be handed out. Quick unless it is in doubt.
+  [[nodiscard]] bool usable();
+
+  /// While suspended, the arena hands out nothing and does not look at its peers' memory.
+  void suspend(bool suspended);
+  [[nodiscard]] bool suspended() const { return suspended_; }
+  /// Moves what is live to host memory and unmaps every chunk. No rank may be running a call.
+  void offload();
+  /// Undoes that. If it throws, it can be called again.
+  void reload();
+  /// From now on, a chunk goes as soon as it is idle. `calls_ended`: this rank has none running.
+  void close(bool calls_ended);
+
+  [[nodiscard]] const Mapping& mapping() const { return *mapping_; }
+  [[nodiscard]] Range extent() const { return extent_; }
 
  private:
-  bool grow(std::int64_t bytes);
-  void add_free(std::int64_t offset, std::int64_t bytes);
-  void release(std::int64_t offset, std::int64_t bytes, std::int64_t generation);
+  struct Chunk {
+    int users = 0;
+    bool mapped = false;
+    std::int64_t last_use = 0;            // On `clock_`.
+    std::unique_ptr<std::byte[]> stored;  // NOLINT(*-avoid-c-arrays): a vector would clear it first.
+  };
+  /// Free addresses that queued work may still use.
+  struct Hold {
+    Range range;
+    Stream stream;
+    Fence passed;
+    std::int64_t since;
+  };
+  using Chunks = std::vector<std::int64_t>;  // Their numbers, ascending.
+
+  [[nodiscard]] std::vector<Range> held_against(std::optional<Stream> stream);
+  [[nodiscard]] Range range_of(std::int64_t chunk) const;
+  [[nodiscard]] std::int64_t chunk_at(std::int64_t offset) const {
+    return (offset - extent_.offset) / kChunkBytes;
+  }
+  [[nodiscard]] Chunks idle_chunks(std::int64_t used_by) const;
+  [[nodiscard]] std::vector<Range> runs_of(const Chunks& chunks) const;
+  void map(const Chunks& chunks);
+  void unmap(const Chunks& chunks);
+  void abandon_idle();
 
   std::shared_ptr<Mapping> mapping_;
-  std::int64_t begin_;
-  std::int64_t limit_;
-  Publish publish_;
-  mutable std::mutex mutex_;
-  std::int64_t end_;
-  std::int64_t generation_ = 0;
-  std::map<std::int64_t, std::int64_t> free_;  // Offset to size; neighbours are merged.
-};
+  Range extent_;
+  std::weak_ptr<Peers> peers_;
+  std::atomic<std::int64_t> doubts_ = 0;
+  std::atomic<std::int64_t> doubts_cleared_ = 0;
+  std::atomic<bool> suspended_ = false;
+  // Held while waiting for the device or reading peers' memory, which allocations must not wait for.
+  std::mutex survey_mutex_;
 
-/// Allocation hooks for a framework's caching allocator. They serve the arena that the thread selected.
-namespace pool {
-/// Returns the previous selection.
-Arena* select(Arena* arena);
-void* allocate(std::size_t bytes, int device, Stream stream) noexcept;
-void release(void* block, std::size_t bytes, int device, Stream stream) noexcept;
-}  // namespace pool
+  mutable std::mutex mutex_;
+  FreeRanges free_;
+  std::vector<Hold> holds_;
+  std::map<std::int64_t, Chunk> chunks_;
+  std::int64_t live_bytes_ = 0;
+  std::int64_t peak_bytes_ = 0;
+  std::int64_t clock_ = 0;
+  bool closed_ = false;
+};
 
 }  // namespace tokenferry

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <utility>
 
 #include "base/checks.hpp"
 #include "net/network.hpp"
@@ -18,8 +19,6 @@ using protocol::round_up;
 using std::chrono::steady_clock;
 
 constexpr auto kJoinTime = std::chrono::seconds(60);
-// Past this, the segment is used but not advertised, and calls on it are staged.
-constexpr auto kPublishTime = std::chrono::seconds(2);
 
 /// What a rank tells the others about itself.
 struct Card {
@@ -61,6 +60,7 @@ class Listing {
   struct Entry {
     std::shared_ptr<Mapping> mapping;
     std::shared_ptr<protocol::HostLink> link;
+    std::shared_ptr<Peers::SleepStep> sleep_step;
   };
 
   Listing(const Token& name, Entry entry) : name_(name) {
@@ -207,9 +207,15 @@ class Joiner {
                        " bytes, but the device has ", own.info.memory_bytes));
     }
     member_.link = member_.backend->make_host_link();
-    member_.mapping = member_.backend->reserve(capacity(rank_));
-    segment_ = member_.mapping->create(0, member_.fixed_bytes, shared);
-    listing_.emplace(own.name, Listing::Entry{member_.mapping, member_.link});
+    addresses_ = member_.backend->reserve(capacity(rank_));
+    const Range fixed{0, member_.fixed_bytes};
+    segment_ = addresses_->create(fixed, shared);
+    // The region goes with the group, even if tensors keep the arena.
+    member_.mapping = {addresses_.get(), [addresses = addresses_, fixed](Mapping* /*mapping*/) mutable {
+                         std::exchange(addresses, nullptr)->abandon({fixed});
+                       }};
+    listing_.emplace(own.name,
+                     Listing::Entry{member_.mapping, member_.link, std::make_shared<Peers::SleepStep>(0)});
     if (shared) listener_ = Socket::listen(own.name, options_.size);
     if (!net_context) return {};
     member_.network = std::make_shared<net::Network>(options_, *member_.backend, *member_.mapping,
@@ -266,23 +272,22 @@ class Joiner {
         Listing::Entry entry = Listing::find(cards_[rank].name);
         peers[rank].mapping = std::move(entry.mapping);
         peers[rank].link = std::move(entry.link);
+        peers[rank].sleep_step = std::move(entry.sleep_step);
       } else {
         peers[rank].mapping = member_.backend->reserve(capacity(rank));
+        peers[rank].sleep_step = std::make_shared<Peers::SleepStep>(0);
       }
     }
-    member_.peers = std::make_unique<Peers>(rank_, std::move(peers));
+    member_.peers = std::make_shared<Peers>(
+        rank_, std::move(peers),
+        Peers::Layout{member_.region, member_.fixed_bytes, member_.nodes.count() > 1});
     Peers* links = member_.peers.get();
     member_.backend->initialise(member_.mapping->base(), member_.region, links->bases());
-    Arena::Publish publish;
-    if (links->any_in_other_processes()) {
-      links->publish(0, member_.fixed_bytes, segment_, deadline);
-      links->await_regions(member_.fixed_bytes, deadline);
-      publish = [links](std::int64_t offset, std::int64_t bytes, const Descriptor& segment) {
-        links->publish(offset, bytes, segment, steady_clock::now() + kPublishTime);
-      };
-    }
-    member_.arena =
-        std::make_shared<Arena>(member_.mapping, member_.fixed_bytes, capacity(rank_), std::move(publish));
+    links->offer({0, member_.fixed_bytes}, segment_);
+    links->await_answers(deadline);
+    links->await_regions(deadline);
+    member_.arena = std::make_shared<Arena>(addresses_, Range{member_.fixed_bytes, cards_[rank_].arena_bytes},
+                                            member_.peers);
     if (member_.network) {
       std::vector<Token> secrets;
       secrets.reserve(cards_.size());
@@ -297,6 +302,7 @@ class Joiner {
   Membership member_;
   std::vector<Card> cards_;
   bool cores_to_spare_ = false;
+  std::shared_ptr<Mapping> addresses_;
   Descriptor segment_;
   Socket listener_;
   std::optional<Listing> listing_;

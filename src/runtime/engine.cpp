@@ -58,6 +58,7 @@ Engine::Engine(const GroupOptions& options)
   default_sms = static_cast<int>(std::min<std::int64_t>(options.sms.value_or(kDefaultSms), max_sms));
   base_ = joined.mapping->base();
   set_timeout(options.timeout);
+  joined.peers->on_gone([this] { release_gone_if_idle(); });
 }
 
 Engine::~Engine() { close(); }
@@ -67,19 +68,28 @@ Membership& Engine::member() {
   return *member_;
 }
 
+void Engine::require_awake(const Checker& check) const {
+  check.require(!asleep_, "the group is asleep; call wake first");
+}
+
 void Engine::close() {
   const std::scoped_lock calls_lock(call_mutex_);
   if (!member_) return;
   const Membership& joined = *member_;
   store(joined.link->closing, 1);
   interrupted_ = nullptr;
+  bool calls_ended = false;
   try {
-    if (::getpid() == process_)
+    if (::getpid() == process_) {
       wait_until([&] { return joined.backend->idle() && joined.backend->queues_idle(); });
+      calls_ended = true;
+    }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken device has no call left to wait for.
   }
   const std::scoped_lock member_lock(member_mutex_);
-  joined.arena->close();
+  joined.arena->close(calls_ended);
+  joined.peers->stop_watching();
+  stored_region_ = std::vector<std::byte>();
   pending_.clear();
   member_.reset();
 }
@@ -98,6 +108,7 @@ void Engine::set_counts_timeout(double seconds) {
 
 std::shared_ptr<Arena> Engine::arena() {
   const std::scoped_lock lock(member_mutex_);
+  require_awake(Checker("empty", device));
   return member().arena;
 }
 
@@ -121,13 +132,14 @@ bool Engine::in_arena(const Tensor& tensor) {
   if (!tensor || tensor.span_bytes() == 0) return true;
   const std::scoped_lock lock(member_mutex_);
   if (!member_ || tensor.device != device) return false;
-  const std::int64_t offset = offset_of(tensor);
-  return offset >= fixed_bytes &&
-         offset + tensor.span_bytes() <= std::min(member_->arena->end(), member_->peers->reachable());
+  const Range range{offset_of(tensor), tensor.span_bytes()};
+  return range.offset >= fixed_bytes && range.end() <= member_->arena->extent().end() &&
+         member_->peers->reaches(range);
 }
 
 Tensor Engine::region_bytes(std::int64_t offset, std::int64_t bytes) {
   const std::scoped_lock lock(member_mutex_);
+  require_awake(Checker("Group", device));
   Tensor tensor = Tensor::dense(base_ + offset, kUInt8, {bytes}, device);
   tensor.owner = member().mapping;
   return tensor;
@@ -199,10 +211,7 @@ std::optional<Error> Engine::take_failure() {
     const bool peers_write =
         failure->operation == protocol::kDispatch || failure->operation == protocol::kPlanAndDispatch;
     // Across nodes, receivers write their own outputs.
-    if (peers_write && !net_context && failure->code <= protocol::kAbandoned) {
-      member().arena->quarantine();
-      ++quarantines;
-    }
+    if (peers_write && !net_context && failure->code <= protocol::kAbandoned) member().arena->doubt();
     return describe(*failure, rank);
   }
   for (int queue = 0; queue < protocol::kQueues; ++queue) {
@@ -219,6 +228,7 @@ void Engine::raise_failure() {
 }
 
 void Engine::check() {
+  const std::scoped_lock chore(chore_mutex_);
   // A call in progress on another thread raises the failure itself.
   const std::unique_lock lock(call_mutex_, std::try_to_lock);
   if (lock) raise_failure();
@@ -274,6 +284,7 @@ void Engine::mask(std::int64_t peer, Stream stream) {
   const std::scoped_lock lock(call_mutex_);
   Backend& backend = *member().backend;
   const Checker check("mask", device);
+  require_awake(check);
   check.range("rank", peer, 0, ranks - 1);
   check.require(peer != rank, "rank is ", peer, ", which is this rank; close the group to leave it");
   check.require(!backend.capturing(stream), "the stream is being captured");
@@ -282,6 +293,7 @@ void Engine::mask(std::int64_t peer, Stream stream) {
   wait_until(idle);
   backend.copy(protocol::at<std::int32_t>(base_, region.mask) + peer, &kMasked, sizeof(kMasked), stream);
   wait_until(idle);
+  release_gone_after_drain();
 }
 
 Engine::Turn::Turn(Engine& owner, const char* operation, Stream stream)
@@ -291,16 +303,11 @@ Engine::Turn::Turn(Engine& owner, const char* operation, Stream stream)
       lock_(owner.call_mutex_),
       stream_(stream) {
   check.require(engine.member_.has_value(), "the group is closed");
+  engine.require_awake(check);
 }
 
 Engine::Turn::~Turn() {
   if (owed_) engine.reject(stream_);
-}
-
-int Engine::Turn::blocks(const CallOptions& options) const {
-  const std::int64_t sms = options.sms.value_or(engine.default_sms);
-  check.require(sms >= 1, "sms is ", sms, "; it must be at least 1");
-  return static_cast<int>(std::min<std::int64_t>(sms, engine.max_sms));
 }
 
 void Engine::Turn::allocate(std::span<OutputRequest> requests, const CallOptions& options) const {
@@ -365,6 +372,7 @@ const protocol::HostLink& Engine::Turn::run_and_wait(const Call& call, int block
 Engine::PointToPointTurn::PointToPointTurn(Engine& owner, const char* operation)
     : engine(owner), check(operation, owner.device), lock_(owner.call_mutex_) {
   check.require(engine.member_.has_value(), "the group is closed");
+  engine.require_awake(check);
 }
 
 protocol::PointToPoint Engine::PointToPointTurn::new_call(protocol::Operation operation, int queue,

@@ -40,7 +40,6 @@ class Engine {
       return engine.new_call(operation);
     }
     [[nodiscard]] Membership& member() const { return engine.member(); }
-    [[nodiscard]] int blocks(const CallOptions& options) const;
     void allocate(std::span<OutputRequest> requests, const CallOptions& options) const;
     /// Returns the call's ticket. Throws, after making the call, any failure recorded so far.
     std::int64_t run(const protocol::Call& call, int blocks, bool split = false);
@@ -49,14 +48,15 @@ class Engine {
     /// Makes both halves of a call, with `work` queued between them.
     void run_around(const protocol::Call& call, const std::function<void()>& work);
 
-    // These four are in meeting.cpp.
+    // These four, and `set_blocks_aside`, are in meeting.cpp.
     /// Waits for the stream and all of this rank's calls, and throws their failure.
     void settle() const;
     /// Settles, then waits for all ranks and returns their notes. If the meeting fails here in a way that
     /// lets it succeed on other ranks, `on_doubt` runs before the throw. If `more` follows, the turn goes on.
     Notes meet(protocol::Operation operation, const Note& note, const std::function<void()>& on_doubt,
                bool more = false);
-    /// Throws kMismatch unless all notes agree on their first words, which `names` describe.
+    /// Throws kMismatch unless all notes agree on their first words, which `names` describe. If they do and
+    /// no rank is masked, the blocks that earlier meetings of this kind set aside go back.
     void require_agreement(const Notes& notes, std::initializer_list<const char*> names) const;
     /// Settles, and returns a block of the arena that all ranks of the node have mapped.
     [[nodiscard]] Tensor shared_block(std::int64_t bytes) const;
@@ -65,6 +65,8 @@ class Engine {
     Checker check;
 
    private:
+    void set_blocks_aside() const;
+
     const char* operation_;
     std::unique_lock<std::mutex> lock_;
     Stream stream_;
@@ -104,6 +106,13 @@ class Engine {
   void set_counts_timeout(double seconds);
   void mask(std::int64_t peer, Stream stream);
 
+  // These four are in residency.cpp.
+  [[nodiscard]] MemoryUse memory();
+  std::int64_t trim();
+  void sleep(Stream stream);
+  void wake(Stream stream);
+
+  /// Throws while the group sleeps.
   [[nodiscard]] std::shared_ptr<Arena> arena();
   /// Empty tensors count as inside.
   [[nodiscard]] bool in_arena(const Tensor& tensor);
@@ -129,7 +138,6 @@ class Engine {
   int default_sms = 1;
   bool mask_on_timeout;
   std::atomic<std::int64_t> calls = 0;
-  std::atomic<std::int64_t> quarantines = 0;
 
  private:
   struct Pending {
@@ -149,17 +157,31 @@ class Engine {
   void raise_failure();
   void wait_until(const std::function<bool()>& done);
   [[nodiscard]] bool settled(Stream stream);
+  void require_awake(const Checker& check) const;
+
+  // These are in residency.cpp.
+  [[nodiscard]] Deadline deadline() const;
+  void meet_hosts(const char* operation);
+  void release_gone();
+  void release_gone_after_drain();
+  void release_gone_if_idle() noexcept;
 
   std::function<bool()> interrupted_;
   std::atomic<double> timeout_ = 0;
   int process_ = ::getpid();
   std::byte* base_ = nullptr;
   std::mutex call_mutex_;
+  // Held by the peers' thread around `call_mutex_`, so that `check` does not take it for a call.
+  std::mutex chore_mutex_;
   // Lets another thread use memory and settings while a call waits. `close` takes both mutexes.
   std::mutex member_mutex_;
   std::optional<Membership> member_;
   std::vector<Pending> pending_;
   std::array<std::int64_t, protocol::kQueues> queue_failures_{};
+  std::int64_t sleep_step_ = 0;
+  std::atomic<bool> asleep_ = false;
+  std::atomic<bool> region_offloaded_ = false;
+  std::vector<std::byte> stored_region_;
 };
 
 }  // namespace tokenferry

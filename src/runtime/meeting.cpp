@@ -1,4 +1,5 @@
 // The collective calls in which hosts agree on memory. A meeting is a barrier whose header carries a note.
+#include <algorithm>
 #include <cstring>
 
 #include "runtime/engine.hpp"
@@ -31,7 +32,22 @@ Notes read_notes(Backend& backend, std::byte* base, const protocol::Region& regi
   return notes;
 }
 
+bool all_present(const Notes& notes) {
+  return std::ranges::all_of(notes, [](const auto& note) { return note.has_value(); });
+}
+
 }  // namespace
+
+void Engine::Turn::set_blocks_aside() const {
+  const auto found = member().shared_blocks.find(operation_);
+  if (found == member().shared_blocks.end()) return;
+  SharedBlocks& blocks = found->second;
+  std::vector<std::shared_ptr<void>> alive;
+  for (const std::weak_ptr<void>& known : blocks.known) {
+    if (!known.expired()) alive.push_back(known.lock());
+  }
+  blocks.set_aside = std::move(alive);
+}
 
 void Engine::Turn::settle() const {
   check.require(!member().backend->capturing(stream_),
@@ -68,11 +84,15 @@ Notes Engine::Turn::meet(protocol::Operation operation, const Note& note,
     if (!in_doubt) throw;
     // A late peer may still get through this meeting. Taking the next epoch too keeps all ranks in step.
     if (more) engine.reject(stream_, false);
+    set_blocks_aside();
     on_doubt();
     throw;
   }
   owed_ = more;
-  return read_notes(*joined.backend, engine.base_, engine.region, engine.rank, engine.ranks, stream_, wait);
+  Notes notes =
+      read_notes(*joined.backend, engine.base_, engine.region, engine.rank, engine.ranks, stream_, wait);
+  if (!all_present(notes)) set_blocks_aside();  // A masked rank that wakes still writes to the old block.
+  return notes;
 }
 
 void Engine::Turn::require_agreement(const Notes& notes, std::initializer_list<const char*> names) const {
@@ -86,16 +106,24 @@ void Engine::Turn::require_agreement(const Notes& notes, std::initializer_list<c
                        engine.rank, " has ", own.at(word), " but rank ", peer, " has ", theirs.at(word)));
     }
   }
+  const auto blocks = member().shared_blocks.find(operation_);
+  if (blocks != member().shared_blocks.end() && all_present(notes)) blocks->second.set_aside.clear();
 }
 
 Tensor Engine::Turn::shared_block(std::int64_t bytes) const {
   settle();
   Tensor block = Tensor::dense(nullptr, kUInt8, {bytes}, engine.device);
-  block.owner = member().arena->try_allocate(bytes);
+  Arena& arena = *member().arena;
+  const auto start = steady_clock::now();
+  engine.wait_until(
+      [&] { return bytes > arena.extent().bytes || arena.usable() || past(start, engine.timeout()); });
+  block.owner = arena.try_allocate(bytes);
   block.data = block.owner.get();
   if (!block.owner)
     throw Error(ErrorCode::kOutOfMemory, text("[", operation_, "] could not allocate ", bytes, " bytes"));
-  const auto start = steady_clock::now();
+  std::vector<std::weak_ptr<void>>& known = member().shared_blocks[operation_].known;
+  std::erase_if(known, [](const std::weak_ptr<void>& earlier) { return earlier.expired(); });
+  known.emplace_back(block.owner);
   engine.wait_until([&] { return engine.in_arena(block) || past(start, engine.timeout()); });
   if (engine.in_arena(block)) return block;
   throw Error(ErrorCode::kTimeout, text("[", operation_, "] a rank of this node did not map ", bytes,

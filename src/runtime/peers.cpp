@@ -10,30 +10,32 @@
 namespace tokenferry {
 namespace {
 
+constexpr int kReminderMs = 100;
+
 void mark_lost(protocol::HostLink& link, int rank) {
   std::atomic_ref(link.lost[rank]).store(1, std::memory_order_release);
 }
 
 }  // namespace
 
-Peers::Peers(int rank, std::vector<Peer> peers) : rank_(rank), peers_(std::move(peers)) {
+Peers::Peers(int rank, std::vector<Peer> peers, const Layout& layout)
+    : rank_(rank), layout_(layout), peers_(std::move(peers)) {
   if (std::ranges::none_of(peers_, [](const Peer& peer) { return static_cast<bool>(peer.socket); })) return;
   stop_ = Descriptor(::eventfd(0, EFD_CLOEXEC));
   if (!stop_) throw_errno("create an event descriptor");
-  update_reachable();
   watcher_ = std::thread([this] { watch(); });
 }
 
+void Peers::stop_watching() {
+  if (!watcher_.joinable()) return;
+  if (::getpid() != process_) return watcher_.detach();  // A forked child has no watcher.
+  ::eventfd_write(stop_.get(), 1);
+  watcher_.join();
+}
+
 Peers::~Peers() {
-  if (::getpid() != process_) {
-    // A forked child has no watcher, and its exit says nothing about the rank.
-    if (watcher_.joinable()) watcher_.detach();
-    return;
-  }
-  if (watcher_.joinable()) {
-    ::eventfd_write(stop_.get(), 1);
-    watcher_.join();
-  }
+  stop_watching();
+  if (::getpid() != process_) return;  // A forked child's exit says nothing about the rank.
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     peers_[rank].socket.hang_up();
     if (rank != rank_ && peers_[rank].link) mark_lost(*peers_[rank].link, rank_);
@@ -47,29 +49,62 @@ std::vector<std::byte*> Peers::bases() const {
   return bases;
 }
 
-void Peers::publish(std::int64_t offset, std::int64_t bytes, const Descriptor& segment, Deadline deadline) {
-  std::unique_lock lock(mutex_);
-  const auto listens = [](const Peer& peer) { return peer.socket && !peer.lost && !peer.refused; };
+void Peers::ask(Message request, const Descriptor& attachment) {
+  request.serial = ++serial_;
   for (Peer& peer : peers_) {
-    if (listens(peer) && !peer.socket.send({Message::kSegment, offset, bytes}, segment)) peer.refused = true;
+    if (peer.socket && !peer.lost && peer.socket.send(request, attachment)) peer.asked = serial_;
   }
-  changed_.wait_until(lock, deadline, [&] {
-    return std::ranges::none_of(
-        peers_, [&](const Peer& peer) { return listens(peer) && peer.mapped_there < offset + bytes; });
+}
+
+void Peers::offer(Range range, const Descriptor& segment) {
+  const std::scoped_lock lock(mutex_);
+  ask({Message::kMap, range.offset, range.bytes}, segment);
+  for (Peer& peer : peers_) {
+    if (peer.socket && !peer.lost) peer.unconfirmed[range.offset] = {range, serial_};
+  }
+  update_confirmed();
+}
+
+void Peers::withdraw(Range range) {
+  const std::scoped_lock lock(mutex_);
+  ask({Message::kUnmap, range.offset, range.bytes}, {});
+  for (Peer& peer : peers_)
+    peer.unconfirmed.erase(peer.unconfirmed.lower_bound(range.offset),
+                           peer.unconfirmed.lower_bound(range.end()));
+  update_confirmed();
+}
+
+void Peers::await_answers(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  const auto awaited = [](const Peer& peer) {
+    return !peer.lost && !peer.late && peer.answered < peer.asked;
+  };
+  changed_.wait_until(lock, deadline, [&] { return std::ranges::none_of(peers_, awaited); });
+  for (Peer& peer : peers_) peer.late |= awaited(peer);
+}
+
+bool Peers::reaches(Range range) const {
+  if (all_confirmed_) return true;
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::none_of(peers_, [range](const Peer& peer) {
+    const auto after = peer.unconfirmed.lower_bound(range.end());
+    return after != peer.unconfirmed.begin() && std::prev(after)->second.range.overlaps(range);
   });
 }
 
-void Peers::await_regions(std::int64_t bytes, Deadline deadline) {
+void Peers::await_regions(Deadline deadline) {
   std::unique_lock lock(mutex_);
   const auto missing = [&] {
-    return std::ranges::find_if(peers_,
-                                [&](const Peer& peer) { return peer.socket && peer.mapped_here < bytes; });
+    return std::ranges::find_if(peers_, [](const Peer& peer) { return peer.socket && !peer.region_mapped; });
   };
-  changed_.wait_until(lock, deadline,
-                      [&] { return !import_error_.empty() || missing() == peers_.end() || missing()->lost; });
-  if (missing() == peers_.end()) return;
-  throw Error(ErrorCode::kSystem, text("could not map the memory of rank ", missing() - peers_.begin(), ": ",
-                                       import_error_.empty() ? "it did not arrive" : import_error_));
+  changed_.wait_until(lock, deadline, [&] {
+    return missing() == peers_.end() || missing()->lost || !missing()->import_error.empty();
+  });
+  const auto peer = missing();
+  if (peer == peers_.end()) return;
+  throw Error(ErrorCode::kSystem,
+              text("could not map the memory of rank ", peer - peers_.begin(), ": ",
+                   peer->import_error.empty() ? "it did not arrive" : peer->import_error));
 }
 
 void Peers::offer_table(std::int64_t serial, const Descriptor& table) {
@@ -89,14 +124,54 @@ Descriptor Peers::take_table(int rank, std::int64_t serial, Deadline deadline) {
   return std::move(peer.table);
 }
 
+bool Peers::gone(int rank) const { return std::atomic_ref(peers_[rank_].link->lost[rank]).load() != 0; }
+
 bool Peers::threads_reached(std::int64_t ticket) const {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (in_process(rank) && std::atomic_ref(peers_[rank].link->host_calls).load() < ticket &&
-        std::atomic_ref(peers_[rank_].link->lost[rank]).load() == 0) {
+    if (in_process(rank) && std::atomic_ref(peers_[rank].link->host_calls).load() < ticket && !gone(rank))
       return false;
-    }
   }
   return true;
+}
+
+void Peers::announce_sleep_step(std::int64_t step) {
+  const std::scoped_lock lock(mutex_);
+  *peers_[rank_].sleep_step = step;
+  for (const Peer& peer : peers_) {
+    // A peer that does not get it times out.
+    if (peer.socket && !peer.lost) std::ignore = peer.socket.send({Message::kSleepStep, step});
+  }
+}
+
+std::optional<int> Peers::short_of_sleep_step(std::int64_t step) const {
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (peers_[rank].sleep_step && *peers_[rank].sleep_step < step && !gone(rank)) return rank;
+  }
+  return {};
+}
+
+std::optional<int> Peers::lost_in_sleep() const {
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (peers_[rank].sleep_step && gone(rank) && *peers_[rank].sleep_step % 2 == 1) return rank;
+  }
+  return {};
+}
+
+void Peers::on_gone(std::function<void()> release) {
+  const std::scoped_lock lock(mutex_);
+  release_gone_ = std::move(release);
+}
+
+bool Peers::any_gone_and_mapped() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(peers_, [](const Peer& peer) { return peer.lost && !peer.released; });
+}
+
+void Peers::remind_of_gone() {
+  std::unique_lock lock(mutex_);
+  const std::function<void()> release = release_gone_;
+  lock.unlock();
+  if (release) release();
 }
 
 void Peers::watch() {
@@ -108,7 +183,9 @@ void Peers::watch() {
   }
   requests.push_back({stop_.get(), POLLIN, 0});
   while (requests.back().revents == 0) {
-    if (::poll(requests.data(), requests.size(), -1) <= 0) continue;
+    const int ready = ::poll(requests.data(), requests.size(), any_gone_and_mapped() ? kReminderMs : -1);
+    if (ready == 0) remind_of_gone();
+    if (ready <= 0) continue;
     for (int rank = 0; rank < std::ssize(peers_); ++rank) {
       pollfd& socket = requests[std::size_t{2} * rank];
       pollfd& process = requests[std::size_t{2} * rank + 1];
@@ -128,60 +205,64 @@ void Peers::handle(int rank) {
   Descriptor segment;
   if (!peer.socket.receive(message, segment, {})) {
     lose(rank);
-  } else if (message.kind == Message::kSegment) {
-    map_segment(peer, message, segment);
+  } else if (message.kind == Message::kMap || message.kind == Message::kUnmap) {
+    serve(peer, message, segment);
+  } else if (message.kind == Message::kSleepStep) {
+    *peer.sleep_step = message.first;
+  } else if (message.kind == Message::kTable) {
+    const std::scoped_lock lock(mutex_);
+    peer.table_serial = message.first;
+    peer.table = std::move(segment);
   } else {
     const std::scoped_lock lock(mutex_);
-    if (message.kind == Message::kMapped) peer.mapped_there = message.first;
-    if (message.kind == Message::kTable) {
-      peer.table_serial = message.first;
-      peer.table = std::move(segment);
-    }
-    peer.refused |= message.kind == Message::kRefused;
-    update_reachable();
+    peer.answered = message.serial;
+    peer.late &= peer.answered < peer.asked;
+    const auto offer = peer.unconfirmed.find(message.first);
+    if (message.kind == Message::kDone && offer != peer.unconfirmed.end() &&
+        offer->second.serial == message.serial)
+      peer.unconfirmed.erase(offer);
+    update_confirmed();
   }
   changed_.notify_all();
 }
 
-void Peers::map_segment(Peer& peer, const Message& message, const Descriptor& segment) {
-  const std::int64_t offset = message.first;
-  const std::int64_t bytes = message.second;
+void Peers::serve(Peer& peer, const Message& request, const Descriptor& segment) {
+  const Range range{request.first, request.second};
+  const bool maps = request.kind == Message::kMap;
   std::string error;
-  if (!segment) {
+  if (maps && !segment) {
     error = "no descriptor came with it (check `ulimit -n`)";
-  } else if (offset != peer.mapped_here || bytes <= 0 || bytes > peer.capacity - offset) {
-    error = text("its segment of ", bytes, " bytes at ", offset, " is out of order or range");
+  } else if (range.offset < 0 || range.bytes <= 0 || range.bytes > peer.capacity - range.offset) {
+    error = text("its segment of ", range.bytes, " bytes at ", range.offset, " is out of range");
   } else {
     try {
-      peer.mapping->import(offset, bytes, segment);
+      peer.mapping->unmap(range);  // Before mapping too: a full socket may have dropped the request for that.
+      if (maps) peer.mapping->import(range, segment);
     } catch (const Error& failure) {
       error = failure.what();
     }
   }
   const std::scoped_lock lock(mutex_);
-  if (error.empty()) {
-    peer.mapped_here += bytes;
-  } else {
-    import_error_ = error;
+  if (range.offset == 0) {
+    peer.region_mapped = maps && error.empty();
+    peer.import_error = error;
   }
   // Without this answer the peer stages its calls, which is slower but right.
-  std::ignore = peer.socket.send({error.empty() ? Message::kMapped : Message::kRefused, peer.mapped_here});
+  std::ignore = peer.socket.send(
+      {error.empty() ? Message::kDone : Message::kRefused, range.offset, 0, {}, request.serial});
 }
 
 void Peers::lose(int rank) {
   mark_lost(*peers_[rank_].link, rank);
   const std::scoped_lock lock(mutex_);
   peers_[rank].lost = true;
-  update_reachable();
+  peers_[rank].unconfirmed.clear();
+  update_confirmed();
   changed_.notify_all();
 }
 
-void Peers::update_reachable() {
-  std::int64_t reachable = std::numeric_limits<std::int64_t>::max();
-  for (const Peer& peer : peers_) {
-    if (peer.socket && !peer.lost) reachable = std::min(reachable, peer.mapped_there);
-  }
-  reachable_.store(reachable, std::memory_order_release);
+void Peers::update_confirmed() {
+  all_confirmed_ = std::ranges::all_of(peers_, [](const Peer& peer) { return peer.unconfirmed.empty(); });
 }
 
 }  // namespace tokenferry

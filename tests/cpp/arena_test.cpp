@@ -11,8 +11,8 @@ namespace {
 
 constexpr std::int64_t kLimit = 8 << 20;
 
-std::shared_ptr<Arena> make_arena() {
-  return std::make_shared<Arena>(make_cpu_backend({})->reserve(kLimit), 0, kLimit, nullptr);
+std::shared_ptr<Arena> make_arena(std::int64_t limit = kLimit) {
+  return std::make_shared<Arena>(make_cpu_backend({})->reserve(limit), Range{0, limit}, nullptr);
 }
 
 TEST(Arena, BlocksNeverOverlapAndMergeWhenDropped) {
@@ -39,14 +39,32 @@ TEST(Arena, BlocksNeverOverlapAndMergeWhenDropped) {
   EXPECT_TRUE(arena->try_allocate(kLimit));
 }
 
-TEST(Arena, QuarantinedMemoryIsNotHandedOutAgain) {
-  const auto arena = make_arena();
-  auto block = arena->try_allocate(kLimit);
-  ASSERT_TRUE(block);
-  arena->quarantine();
-  block.reset();
-  EXPECT_FALSE(arena->try_allocate(1));
-  EXPECT_TRUE(arena->allocate(1));
+TEST(Arena, TrimUnmapsOnlyChunksWithoutABlock) {
+  constexpr std::int64_t kChunk = Arena::kChunkBytes;
+  const auto arena = make_arena(8 * kChunk);
+  auto first = arena->try_allocate(2 * kChunk + kChunk / 2);
+  const auto kept = arena->try_allocate(kChunk);
+  auto last = arena->try_allocate(3 * kChunk);
+  const std::span bytes(static_cast<std::uint8_t*>(kept.get()), kChunk);
+  bytes.front() = bytes.back() = 7;
+  first.reset();
+  last.reset();
+  EXPECT_EQ(arena->trim(), 5 * kChunk);
+  EXPECT_EQ(arena->use().live, kChunk);
+  EXPECT_EQ(arena->use().idle, kChunk);
+  EXPECT_EQ(bytes.front() + bytes.back(), 14);
+  EXPECT_EQ(arena->trim(), 0);
+}
+
+TEST(FreeRanges, APlaceKeepsClearOfWhatIsAvoided) {
+  FreeRanges ranges;
+  ranges.add({0, 100});
+  const std::vector<Range> avoided{{80, 15}, {5, 10}, {20, 10}};
+  const Range low = ranges.find(10, FreeRanges::Fit::kBest, avoided).value_or(Range{});
+  EXPECT_EQ(low.offset, 30);
+  EXPECT_EQ(ranges.limit_of(low, avoided), 80);
+  EXPECT_EQ(ranges.find(10, FreeRanges::Fit::kHighest, avoided).value_or(Range{}).offset, 70);
+  EXPECT_FALSE(ranges.find(51, FreeRanges::Fit::kBest, avoided));
 }
 
 }  // namespace

@@ -64,8 +64,8 @@ class _IntoArena(TorchDispatchMode):
         if engine is None or not self._makes_gradient(func, args):
             return func(*args, **kwargs)
         if func is aten._grouped_mm.default:  # It has no `out`.
-            with engine.pool():
-                return func(*args, **kwargs)
+            nbytes = self._shape.numel() * self._dtype.itemsize
+            return engine.memory.produce(lambda: func(*args, **kwargs), nbytes)
         return func.overloadpacket.out(*args, **kwargs, out=engine.empty(self._shape, self._dtype))
 
     def _makes_gradient(self, func: Any, args: Any) -> bool:

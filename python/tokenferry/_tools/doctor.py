@@ -10,6 +10,7 @@ import torch
 
 from .._engine import Engine
 from .._errors import Error, InvalidArgument, Mismatch, OutOfMemory, PeerError, PeerLost, Timeout
+from .._memory.caching import has_pools, splits_large_segments
 from .._plan import Routing
 from .._ranks import all_gather_object, resolve_device
 from .bench.job import choose_device, choose_ranks
@@ -71,8 +72,10 @@ def _try_a_group(process_group: Any, device: torch.device, timeout: float) -> It
     with contextlib.closing(engine):
         engine.poison = True
         yield from merged(all_gather_object(process_group, _describe_group(engine)))
+        yield from merged(all_gather_object(process_group, _describe_allocator(device)))
         yield from merged(all_gather_object(process_group, _describe_network(engine)))
-        for path in _PATHS:
+        has_arena = all(all_gather_object(process_group, device.type != "cuda" or has_pools()))
+        for path in _PATHS if has_arena else _PATHS[1:]:
             raised = False
             try:
                 problem = _exchange(engine, path)
@@ -90,6 +93,19 @@ def _try_a_group(process_group: Any, device: torch.device, timeout: float) -> It
 
 def _describe_group(engine: Engine) -> Finding:
     return Finding("ok", "group", f"{engine.size} ranks, {engine.native.fixed_bytes >> 20} MiB each")
+
+
+def _describe_allocator(device: torch.device) -> Finding:
+    if device.type != "cuda":
+        return Finding("ok", "allocator", "shared memory; outputs are written in place")
+    backend = torch.cuda.get_allocator_backend()
+    if not has_pools():
+        text = f"{backend} has no private pools, so calls are staged, which is slower"
+        return Finding("warning", "allocator", text, "Remove the backend from PYTORCH_CUDA_ALLOC_CONF.")
+    if not splits_large_segments():
+        text = "outputs are written in place, but under max_split_size_mb each new size takes host time"
+        return Finding("warning", "allocator", text, "Remove max_split_size_mb from PYTORCH_CUDA_ALLOC_CONF.")
+    return Finding("ok", "allocator", f"{backend}; outputs are written in place")
 
 
 def _describe_network(engine: Engine) -> Finding:

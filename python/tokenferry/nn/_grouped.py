@@ -6,7 +6,6 @@ uninitialised in outputs.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -73,8 +72,9 @@ def _linear(
     engine = Engine.named(arena) if arena is not None and may_use_arena(compiled) else None
     # On the CPU there is no pool to redirect the grouped GEMM, which there is the loop below anyway.
     if _has_grouped_gemm(x, weight, ends) and (engine is None or x.is_cuda):
-        with contextlib.nullcontext() if engine is None else engine.pool():
-            return torch._grouped_mm(x, weight.mT, offs=ends)
+        multiply = functools.partial(torch._grouped_mm, x, weight.mT, offs=ends)
+        nbytes = x.shape[0] * weight.shape[1] * x.element_size()
+        return multiply() if engine is None else engine.memory.produce(multiply, nbytes)
     shape = (x.shape[0], weight.shape[1])
     out = x.new_empty(shape) if engine is None else engine.empty(shape, x.dtype)
     if _is_capturing(x):

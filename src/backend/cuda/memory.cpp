@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -39,6 +40,16 @@ void retire(int device, std::function<void()> release) {
   if (retired().guards == 0) free_retired_memory();
 }
 
+/// A stream that waits for no other. The device must be current.
+cudaStream_t side_stream(int device) {
+  static std::mutex mutex;
+  static auto* streams = new std::map<int, cudaStream_t>;
+  const std::scoped_lock lock(mutex);
+  cudaStream_t& stream = (*streams)[device];
+  if (stream == nullptr) check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  return stream;
+}
+
 class DeviceMemory final : public Mapping {
  public:
   DeviceMemory(int device, std::vector<int> readers, std::int64_t bytes)
@@ -59,33 +70,75 @@ class DeviceMemory final : public Mapping {
     return reinterpret_cast<std::byte*>(base_);  // NOLINT(performance-no-int-to-ptr)
   }
 
-  Descriptor create(std::int64_t offset, std::int64_t bytes, bool shared) override {
+  Descriptor create(Range range, bool shared) override {
     const DeviceScope scope(device_);
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device_};
-    if (shared) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     Handle memory;
-    check(driver().create(&memory.value, bytes, &properties, 0),
-          text("allocate ", bytes, " bytes of device memory").c_str());
+    allocate(memory, range.bytes, shared);
     int number = -1;
     if (shared) {
       check(driver().export_handle(&number, memory.value, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
             "share device memory");
     }
     Descriptor segment(number);
-    map(offset, bytes, memory);
+    map(range, memory);
     return segment;
   }
 
-  void import(std::int64_t offset, std::int64_t bytes, const Descriptor& segment) override {
+  void import(Range range, const Descriptor& segment) override {
     const DeviceScope scope(device_);
     Handle memory;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     void* number = reinterpret_cast<void*>(static_cast<std::intptr_t>(segment.get()));
     check(driver().import_handle(&memory.value, number, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
           "import a peer's device memory");
-    map(offset, bytes, memory);
+    map(range, memory);
+  }
+
+  void unmap(Range range) override {
+    const DeviceScope scope(device_);
+    const std::scoped_lock lock(mutex_);
+    for (auto segment = segments_.lower_bound(range.offset);
+         segment != segments_.end() && segment->first < range.end(); segment = segments_.erase(segment)) {
+      driver().unmap(base_ + segment->first, segment->second);
+    }
+  }
+
+  void abandon(std::vector<Range> ranges) override {
+    retire(device_, [self = shared_from_this(), ranges = std::move(ranges)] {
+      for (const Range range : ranges) self->unmap(range);
+    });
+  }
+
+  void plug(Range range) override {
+    const DeviceScope scope(device_);
+    Handle sink;
+    allocate(sink, kSegmentUnit, false);
+    unmap(range);
+    for (std::int64_t offset = range.offset; offset < range.end(); offset += kSegmentUnit)
+      map({offset, kSegmentUnit}, sink);
+  }
+
+  void read(Range range, void* to) const override { copy(to, base() + range.offset, range.bytes); }
+  void write(Range range, const void* from) override { copy(base() + range.offset, from, range.bytes); }
+
+  void drain() const override {
+    const DeviceScope scope(device_);
+    check(cudaDeviceSynchronize(), "wait for the device");
+  }
+
+  [[nodiscard]] bool capturing(Stream stream) const override {
+    const DeviceScope scope(device_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "query the stream");
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  [[nodiscard]] Fence fence(Stream stream) const override {
+    try {
+      if (!capturing(stream)) return record(stream);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next call reports a broken device.
+    }
+    return [] { return false; };
   }
 
   [[nodiscard]] std::shared_ptr<void> allocate_private(std::int64_t bytes) const override {
@@ -107,7 +160,36 @@ class DeviceMemory final : public Mapping {
     }
   };
 
-  void map(std::int64_t offset, std::int64_t bytes, const Handle& memory) {
+  void allocate(Handle& memory, std::int64_t bytes, bool shared) const {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device_};
+    if (shared) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    check(driver().create(&memory.value, bytes, &properties, 0),
+          text("allocate ", bytes, " bytes of device memory").c_str());
+  }
+
+  void copy(void* to, const void* from, std::int64_t bytes) const {
+    const DeviceScope scope(device_);
+    cudaStream_t stream = side_stream(device_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy memory");
+    check(cudaStreamSynchronize(stream), "copy memory");
+  }
+
+  [[nodiscard]] Fence record(Stream stream) const {
+    const DeviceScope scope(device_);
+    cudaEvent_t made = nullptr;
+    check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "create an event");
+    const std::shared_ptr<CUevent_st> event(made, cudaEventDestroy);
+    check(cudaEventRecord(made, static_cast<cudaStream_t>(stream)), "record an event");
+    return [event, device = device_] {
+      const DeviceScope asking(device);
+      return cudaEventQuery(event.get()) == cudaSuccess;
+    };
+  }
+
+  void map(Range range, const Handle& memory) {
+    const auto [offset, bytes] = range;
     std::vector<CUmemAccessDesc> access;
     access.reserve(readers_.size());
     for (const int reader : readers_)
@@ -116,14 +198,16 @@ class DeviceMemory final : public Mapping {
     const CUresult status = driver().set_access(base_ + offset, bytes, access.data(), access.size());
     if (status != CUDA_SUCCESS) driver().unmap(base_ + offset, bytes);
     check(status, "reach a peer's device memory (the GPUs need peer access)");
-    segments_.emplace_back(offset, bytes);
+    const std::scoped_lock lock(mutex_);
+    segments_.emplace(offset, bytes);
   }
 
   int device_;
   std::vector<int> readers_;
   std::int64_t bytes_;
   CUdeviceptr base_ = 0;
-  std::vector<std::pair<std::int64_t, std::int64_t>> segments_;
+  std::mutex mutex_;
+  std::map<std::int64_t, std::int64_t> segments_;  // Sizes by offset.
 };
 
 }  // namespace

@@ -10,6 +10,11 @@ from engine_cases import MIB, Case, host_barrier, new_engine, open_engine, run_e
 BASE = Case(layout="by_expert", hidden=2048)
 
 
+def held(engine):
+    use = engine.memory.use()
+    return use.live + use.idle
+
+
 def test_outputs_and_empty_tensors_lie_in_the_arena(threads):
     def run(engine):
         received = dispatch(engine, BASE).x
@@ -34,7 +39,7 @@ def test_without_an_arena_every_tensor_is_ordinary(threads):
     def run(engine):
         assert not engine.in_arena(dispatch(engine, BASE).x)
         assert not engine.in_arena(engine.empty((5,), torch.float32))
-        assert engine.native.arena_bytes_reserved == 0
+        assert held(engine) == 0
 
     run_engines(threads, 2, run, "staged")
 
@@ -42,15 +47,14 @@ def test_without_an_arena_every_tensor_is_ordinary(threads):
 def fill_the_arena(process_group, device):
     cap = 64 * MIB
     with open_engine(process_group, device, "two_stage", arena_bytes=cap) as engine:
-        held = [engine.empty((MIB,), torch.uint8) for _ in range(80 if engine.rank == 0 else 1)]
-        assert engine.in_arena(held[0])
-        assert engine.in_arena(held[-1]) == (engine.rank != 0)
-        assert engine.native.arena_bytes_reserved <= cap
+        kept = [engine.empty((MIB,), torch.uint8) for _ in range(80 if engine.rank == 0 else 1)]
+        assert engine.in_arena(kept[0])
+        assert engine.in_arena(kept[-1]) == (engine.rank != 0)
+        assert held(engine) <= cap
         round_trip(engine, BASE.but(hidden=32768), memory="arena")
-        held.clear()
+        kept.clear()
         received = dispatch(engine, BASE).x
-        # PyTorch's pool also caches the ordinary blocks that it got meanwhile, and may pick one.
-        assert engine.in_arena(received) or engine.on_gpu
+        assert engine.in_arena(received)
 
 
 def test_a_full_arena_falls_back_to_staging(processes):
@@ -59,13 +63,13 @@ def test_a_full_arena_falls_back_to_staging(processes):
 
 def grow_the_arena(process_group, device):
     with open_engine(process_group, device, "two_stage") as engine:
-        held, calls = [], []
+        kept, calls = [], []
         for step in range(5):
-            held.append(engine.empty(((3 << 2 * step) * MIB // 4,), torch.uint8))
+            kept.append(engine.empty(((3 << 2 * step) * MIB // 4,), torch.uint8))
             case = BASE.but(seed=step, hidden=1024 << step)
             calls.append(Dispatch(engine, case).start())
             combine(engine, case, calls[-1].result.plan, memory="arena")
-        assert all(map(engine.in_arena, held))
+        assert all(map(engine.in_arena, kept))
         for call in calls:
             call.finish()
 
@@ -81,7 +85,7 @@ def test_dropped_outputs_are_reused(threads):
         for _ in range(40):
             send.start()
             engine.synchronize()
-            sizes.append(engine.native.arena_bytes_reserved)
+            sizes.append(held(engine))
         assert sizes[-1] == sizes[4] > 0
         assert engine.native.fixed_bytes <= 256 * MIB
 

@@ -12,8 +12,9 @@ from engine_calls import fails, round_trip
 from engine_cases import MIB, Case, open_engine, run_engines
 from test_scale import memory_cap
 
-from tokenferry import InvalidArgument, _doctor, _native
+from tokenferry import InvalidArgument, _native
 from tokenferry._engine import Engine
+from tokenferry._tools import doctor
 from tokenferry._tools.doctor_host import Facts, judge
 from tokenferry._trace import traced
 from tokenferry.cli import main
@@ -23,7 +24,16 @@ ON_LOOPBACK = ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 
 
 def assert_healthy(report):
-    for topic in ("software", "nodes", "devices", "open files", "locked memory", "group", "network"):
+    for topic in (
+        "software",
+        "nodes",
+        "devices",
+        "open files",
+        "locked memory",
+        "group",
+        "allocator",
+        "network",
+    ):
         assert re.search(rf"^ok +{topic} ", report, re.MULTILINE), report
     assert report.count("verified for all 4 rank pairs") == 3, report
     assert "failures: 0" in report
@@ -60,7 +70,7 @@ def test_too_many_ranks(capfd):
 
 def failures_of(findings):
     report = io.StringIO()
-    assert _doctor._publish(findings, report) == 1
+    assert doctor._publish(findings, report) == 1
     failed = [finding for finding in findings if finding.level == "FAILED"]
     assert all(finding.remedy and finding.remedy in report.getvalue() for finding in failed)
     return [(finding.topic, finding.text) for finding in failed]
@@ -77,15 +87,15 @@ def test_a_wrong_bit_is_traced_to_its_pair_and_path(threads, monkeypatch):
         return received
 
     monkeypatch.setattr(Engine, "dispatch", faulty_dispatch)
-    findings = threads(3, lambda group, device: _doctor.examine(group, 40))[0]
+    findings = threads(3, lambda group, device: doctor.examine(group, 40))[0]
     assert failures_of(findings) == [("mailbox", "rank 2: dispatch got wrong rows from rank 1")]
 
 
 def examine_with_rank_1_capped(group, device):
     if group.rank() == 0:
-        return _doctor.examine(group, 40)
+        return doctor.examine(group, 40)
     with memory_cap(64 * MIB):
-        return _doctor.examine(group, 40)
+        return doctor.examine(group, 40)
 
 
 @pytest.mark.cpu

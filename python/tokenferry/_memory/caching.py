@@ -1,0 +1,236 @@
+"""Everything that leans on the internals of PyTorch's caching allocator.
+
+test_caching_allocator.py checks each assumption.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .native import Spec, hooks
+
+PoolId = tuple[int, int]
+
+# Tensors up to this share segments of 2 MiB, and larger ones never lie there.
+TINY_BYTES = 1 << 20
+# From this on, a new segment has the tensor's size, rounded up to SEGMENT_UNIT. Below, it has 20 MiB.
+LARGE_BYTES = 10 << 20
+SEGMENT_UNIT = 2 << 20
+
+# Before 2.13, a MemPool whose destructor frees anything aborts the process if any thread allocates to a pool
+# or captures a graph. But there `empty_cache` inside a pool's scope frees released pools and nothing else.
+_DESTRUCTOR_FREES = torch.__version__ >= "2.13"
+# From 2.13 on, every pool that there has ever been stays in the statistics, and slows `memory_allocated`.
+POOLS_LEAVE_TRACES = torch.__version__ >= "2.13"
+
+_C: Any = torch._C
+# A build of PyTorch without CUDA lacks these.
+_begin: Any = getattr(_C, "_cuda_beginAllocateCurrentThreadToPool", None)
+_end: Any = getattr(_C, "_cuda_endAllocateToPool", None)
+_release: Any = getattr(_C, "_cuda_releasePool", None)
+_empty = _C._dynamo.guards._empty_strided_cuda
+_select = hooks.select
+_canary_lock = threading.Lock()
+_canary_devices: set[int] = set()
+
+
+class OrdinaryMemory:
+    """PyTorch's own allocator, through the entry that compiled code uses: a third of a factory's time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index if device.type == "cuda" else None
+        self._empty = getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
+
+    def tensors(self, specs: Sequence[Spec]) -> list[torch.Tensor]:
+        if self._index is None or self._index == _C._cuda_getDevice():
+            return list(itertools.starmap(self._empty, specs))
+        with torch.cuda.device(self._index):
+            return self.tensors(specs)
+
+
+def has_pools() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def splits_large_segments() -> bool:
+    """False under `max_split_size_mb`."""
+    return bool(_C._cuda_memoryStats(_C._cuda_getDevice())["max_split_size"] < 0)
+
+
+def is_capturing() -> bool:
+    return bool(_C._cuda_isCurrentStreamCapturing())
+
+
+class Pool:
+    """A private pool whose segments come from arenas. It lives until `drop` or `release`."""
+
+    __slots__ = ("_device", "_id", "_owner")
+
+    def __init__(self, device: int, functions: tuple[int, int] = hooks.segment_functions) -> None:
+        self._device = device
+        previous = _C._cuda_exchangeDevice(device)
+        try:
+            self._owner: Any = torch.cuda.MemPool(_allocator(functions))
+        finally:
+            _C._cuda_maybeExchangeDevice(previous)
+        self._id: PoolId = self._owner.id
+        if not _DESTRUCTOR_FREES:
+            self._disown()
+
+    def tensors(self, source: int, specs: Sequence[Spec]) -> list[torch.Tensor] | None:
+        """Return None if a segment is needed that `source` refuses. The pool's device must be current."""
+        device, pool = self._device, self._id
+        _begin(device, pool)
+        previous = _select(source)
+        try:
+            return list(itertools.starmap(_empty, specs))
+        except RuntimeError:
+            return None  # Any other error comes again from the ordinary allocation that follows.
+        finally:
+            _select(previous)
+            _end(device, pool)
+            _release(device, pool)
+
+    def enter(self, source: int) -> int:
+        """Route this thread's allocations here. The result is for `leave`."""
+        _begin(self._device, self._id)
+        return _select(source)
+
+    def leave(self, entered: int) -> None:
+        _select(entered)
+        _end(self._device, self._id)
+        _release(self._device, self._id)
+
+    def has_free(self, nbytes: int, stream: int) -> bool:
+        """Whether a cached block has this size, with no stream that `record_stream` named still on it."""
+        entered = self.enter(0)
+        try:
+            _C._cuda_cudaCachingAllocator_raw_delete(_C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream))
+        except RuntimeError:
+            return False
+        finally:
+            self.leave(entered)
+        return True
+
+    def prime(self, source: int, nbytes: int) -> int:
+        """Cache a segment for the current stream, which PyTorch then splits. Returns its address, or 0."""
+        tensors = self.tensors(source, [((nbytes,), (1,), torch.uint8)])
+        return tensors[0].data_ptr() if tensors else 0
+
+    def holds_only(self, addresses: set[int]) -> bool:
+        """Whether its live blocks are just these."""
+        return bool(_C._cuda_checkPoolLiveAllocations(self._device, self._id, addresses))
+
+    def release(self) -> None:
+        """Leave the segments to PyTorch's next `empty_cache` or out-of-memory retry."""
+        self._disown()
+        _release(self._device, self._id)
+
+    def _disown(self) -> None:
+        """Hold the pool by a count of its own, so that the MemPool's destructor finds nothing to free."""
+        if self._owner is not None:
+            _begin(self._device, self._id)
+            _end(self._device, self._id)
+            self._owner = None
+
+
+def unused_parts(pools: Sequence[Pool]) -> list[tuple[int, int]]:
+    """Return the address and the unused bytes of each of their segments."""
+    ids = {pool._id for pool in pools}
+    # A snapshot of one pool would be quicker, but drops references that it does not own.
+    segments = _C._cuda_memorySnapshot(None)["segments"]
+    own = [segment for segment in segments if segment["segment_pool_id"] in ids]
+    return [(segment["address"], segment["total_size"] - segment["active_size"]) for segment in own]
+
+
+def drop(pools: Sequence[Pool]) -> None:
+    """Release the pools, and give their unused segments back to the arenas now unless a graph is captured."""
+    if not pools:
+        return
+    capturing = is_capturing()
+    recycling = hooks.set_recycling(True)
+    try:
+        for pool in pools:
+            if _DESTRUCTOR_FREES and not capturing:
+                pool._owner = None
+            else:
+                pool.release()
+        if not _DESTRUCTOR_FREES and not capturing:
+            _free_released_pools()
+    finally:
+        hooks.set_recycling(recycling)
+
+
+def _free_released_pools() -> None:
+    scope = torch.cuda.graph_pool_handle()
+    devices = range(_C._cuda_getDeviceCount())
+    for device in devices:
+        _begin(device, scope)
+    try:
+        _C._cuda_emptyCache()
+    finally:
+        for device in devices:
+            _end(device, scope)
+            _release(device, scope)
+    for device in tuple(_canary_devices):
+        place_canary(device)
+
+
+def empty_cache(device: int) -> None:
+    """Empty PyTorch's cache, and trim the device's arenas."""
+    place_canary(device)
+    _C._cuda_emptyCache()
+    place_canary(device)
+
+
+def poll_events(stream: int) -> None:
+    """Free the blocks that `record_stream` no longer holds. Before 2.13 no allocation in a pool does."""
+    try:
+        _C._cuda_cudaCachingAllocator_raw_delete(_C._cuda_cudaCachingAllocator_raw_alloc(1, stream))
+    except torch.OutOfMemoryError:
+        return
+
+
+def place_canary(device: int) -> None:
+    """Cache a block in a released pool, which `empty_cache` and the out-of-memory retry then free."""
+    if hooks.has_canary(device) or not _canary_lock.acquire(blocking=False):
+        return
+    previous = _C._cuda_exchangeDevice(device)
+    try:
+        if not hooks.has_canary(device):
+            _canary_devices.add(device)
+            pool = Pool(device, hooks.canary_functions)
+            pool.prime(0, 1)
+            pool.release()
+    finally:
+        _C._cuda_maybeExchangeDevice(previous)
+        _canary_lock.release()
+
+
+def call_after_canary(function: Callable[[], None]) -> None:
+    """When the main thread frees a canary, it calls `function` as soon as it is back in Python."""
+    library = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so"))
+    current_stream = ctypes.cast(library.aoti_torch_get_current_cuda_stream, ctypes.c_void_p).value
+    set_frame_hook = _C._dynamo.eval_frame.set_eval_frame
+
+    def outside_compiler() -> None:
+        previous = set_frame_hook(None)
+        try:
+            function()
+        finally:
+            set_frame_hook(previous)
+
+    hooks.set_hooks(current_stream or 0, threading.main_thread().ident or 0, outside_compiler)
+
+
+@functools.cache
+def _allocator(functions: tuple[int, int]) -> Any:
+    return _C._cuda_customAllocator(*functions)
