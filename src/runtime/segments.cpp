@@ -145,7 +145,10 @@ void* allocate_segment(std::size_t bytes, int /*device*/, Stream stream) {
   // The other segments live long. At the arena's far end they do not keep slabs from merging.
   std::optional<Range> range =
       arena.reserve(size, stream, slab ? FreeRanges::Fit::kBest : FreeRanges::Fit::kHighest);
-  if (range && !slab && !arena.back(*range)) arena.unreserve(*std::exchange(range, std::nullopt), {});
+  if (range && !slab && !arena.back(*range)) {
+    arena.unreserve(*range, {});
+    range.reset();
+  }
   if (!range && selected->kind != SegmentSource::kOverflowing) throw std::bad_alloc();
   Segment segment;
   try {
