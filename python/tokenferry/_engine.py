@@ -15,7 +15,7 @@ import torch
 
 from . import _native
 from ._environment import is_set
-from ._errors import Error, InvalidArgument
+from ._errors import InvalidArgument
 from ._memory import Memory, Spec
 from ._plan import Plan, PlanShape, Routing
 from ._ranks import all_gather_object, resolve_device, resolve_ranks
@@ -133,7 +133,7 @@ class Engine:
         return Collective(self)
 
     def recover(self, calls_before: int) -> None:
-        """Put the group in order after an exception."""
+        """After an exception, tell the peers that this rank rejected its call, unless it made one."""
         if self.memory.closed or self.memory.asleep:
             return
         if self.native.calls == calls_before:
@@ -227,11 +227,7 @@ class Engine:
 
     def call_aside(self, name: str, *arguments: Any) -> Any:
         """The same for a call that is not collective."""
-        try:
-            return getattr(self.native, name)(*arguments, self._current_stream())
-        except BaseException:
-            self.recover(-1)
-            raise
+        return getattr(self.native, name)(*arguments, self._current_stream())
 
     def output(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return a tensor for such a call to fill."""
@@ -244,11 +240,7 @@ class Engine:
 
     def check(self) -> None:
         """Raise the failure of an earlier call, if one has been recorded. Never waits."""
-        try:
-            self.native.check()
-        except Error:
-            self.recover(-1)
-            raise
+        self.native.check()
 
     def synchronize(self) -> None:
         """Wait for the current stream and this group's calls, then `check`."""
@@ -361,9 +353,6 @@ class Engine:
         def receive() -> None:
             try:
                 self.native.receive(ticket, stream)
-            except BaseException:
-                self.recover(-1)
-                raise
             finally:
                 self._in_flight.pop(ticket, None)
 
