@@ -41,7 +41,7 @@ def test_a_layer_includes_only_those_before_it(layer):
     assert includes_outside(f"src/{layer}", [f"src/{name}" for name in LAYERS[: LAYERS.index(layer)]]) == []
 
 
-@pytest.mark.parametrize("folder", ["include", "examples"])
+@pytest.mark.parametrize("folder", ["include", "examples", "bindings"])
 def test_only_public_headers_are_included_by(folder):
     assert includes_outside(folder, []) == []
 
