@@ -110,6 +110,6 @@ def test_the_bench_runs_under_torchrun_across_machines(machines):
     outputs = [node.communicate(timeout=400)[0] for node in nodes]
     assert ([node.returncode for node in nodes], outputs[1]) == ([0, 0], "")
     report = json.loads(outputs[0])
-    assert (report["verified"], report["node_sizes"], len(report["results"])) == (True, [2, 2], 8)
+    assert (report["verified"], report["node_sizes"], len(report["results"])) == (True, [2, 2], 16)
     for row in report["results"]:
         assert 0 < row["min_network_bytes"] <= row["network_bytes"] < 1.1 * row["min_network_bytes"], row
