@@ -1,4 +1,4 @@
-// The slots and flags of a pipeline's lanes to other nodes.
+// The slots and flags of a pipeline's channels to other nodes.
 #pragma once
 
 #include <span>

@@ -31,8 +31,11 @@ bool Peers::quiet() const {
   if (layout_.spans_nodes) return true;  // There, each rank writes its own outputs.
   try {
     const Mapping& own = *peers_[rank_].mapping;
-    if (read<std::uint32_t>(own, offsetof(Control, failed)) != 0) return false;  // The word is not out yet.
     const std::uint64_t ended_here = finished_epoch(own);
+    // A call is failing, and the word is not out yet.
+    if (read<std::uint32_t>(own, offsetof(Control, failed)) ==
+        protocol::failure_mark(protocol::next_epoch(ended_here)))
+      return false;
     for (int rank = 0; rank < std::ssize(peers_); ++rank) {
       if (rank == rank_ || gone(rank)) continue;
       const Mapping& theirs = *peers_[rank].mapping;
@@ -42,6 +45,7 @@ bool Peers::quiet() const {
       const std::int64_t flag =
           arrival_flag(layout_.region, std::ssize(peers_), protocol::slot_of(next), rank);
       if (protocol::reached(read<std::uint64_t>(theirs, flag), protocol::stamp(next))) return false;
+      if (read<std::uint64_t>(theirs, offsetof(Control, decoding)) == next) return false;
     }
     return true;
   } catch (const Error&) {
@@ -61,8 +65,14 @@ void Peers::release_gone(bool keep_arenas) {
     if (has_region && finished_epoch(*peer.mapping) > finished_epoch(own)) continue;
     // Whatever still counts on that mail must fail, and not read the sink.
     constexpr std::uint64_t kNever = 0;
-    for (int slot = 0; slot < protocol::kCallSlots; ++slot)
-      own.write({arrival_flag(layout_.region, std::ssize(peers_), slot, rank), sizeof(kNever)}, &kNever);
+    constexpr protocol::Unit kNoHeader{};
+    const auto ranks = static_cast<int>(peers_.size());
+    for (int slot = 0; slot < protocol::kCallSlots; ++slot) {
+      own.write({arrival_flag(layout_.region, ranks, slot, rank), sizeof(kNever)}, &kNever);
+      const std::int64_t header =
+          protocol::inbox_slot(layout_.region, slot) + rank * std::int64_t{sizeof(protocol::Signals)};
+      if (protocol::inbox_room(layout_.region, ranks) > 0) own.write({header, sizeof(kNoHeader)}, &kNoHeader);
+    }
     // Calls go on signalling a rank until it is masked.
     peer.mapping->plug({0, layout_.fixed_bytes});
     if (!keep_arenas) peer.mapping->unmap({layout_.fixed_bytes, peer.capacity - layout_.fixed_bytes});

@@ -25,6 +25,10 @@ constexpr std::array kFields{
     Field{"eager_bytes", &Settings::eager_bytes, true},
     Field{"small_batch_bytes", &Settings::small_batch_bytes, true},
     Field{"round_bytes", &Settings::round_bytes, true},
+    Field{"decode_tokens", &Settings::decode_tokens, true},
+    Field{"tagged_dispatch_bytes", &Settings::tagged_dispatch_bytes, true},
+    Field{"tagged_combine_bytes", &Settings::tagged_combine_bytes, true},
+    Field{"tagged_arena_bytes", &Settings::tagged_arena_bytes, true},
     Field{"bounce_bytes", &Settings::bounce_bytes, true},
     Field{"shelved_bytes", &Settings::bounce_bytes, true},  // The same, by its released name.
 };
@@ -55,8 +59,12 @@ Settings Settings::of(const GroupOptions& options) {
   check.require(options.sms.value_or(1) >= 1, "sms is ", options.sms.value_or(1), "; it must be at least 1");
   check.range("arena_bytes", options.arena_bytes.value_or(0), 0, kMostBytes);
   Settings settings;
-  if (options.device == kCpu)
-    settings.small_batch_bytes = settings.eager_bytes;  // A second stage is cheap there.
+  if (options.device == kCpu) {
+    // There a second stage is cheap, and units cost far more than a vectorised copy.
+    settings.small_batch_bytes = settings.eager_bytes;
+    settings.tagged_dispatch_bytes = settings.tagged_combine_bytes = settings.tagged_arena_bytes = 8 << 10;
+    settings.block_warps = 1;
+  }
   settings.staging_bytes = options.staging_bytes.value_or(settings.staging_bytes);
   settings.mailbox_bytes = options.mailbox_bytes.value_or(settings.mailbox_bytes);
   settings.ranks_per_node = read_ranks_per_node(check, options);
@@ -64,7 +72,8 @@ Settings Settings::of(const GroupOptions& options) {
     const auto* field =
         std::ranges::find_if(kFields, [&](const Field& f) { return f.tuning && f.name == entry.first; });
     check.require(field != kFields.end(), "tuning has the key '", entry.first,
-                  "'; expected eager_bytes, small_batch_bytes, round_bytes or bounce_bytes");
+                  "'; expected eager_bytes, small_batch_bytes, round_bytes, bounce_bytes, decode_tokens, "
+                  "tagged_dispatch_bytes, tagged_combine_bytes or tagged_arena_bytes");
     settings.*field->member = entry.second;
   }
   check.range("staging_bytes", settings.staging_bytes, kLeastStagingBytes, kMostBytes);

@@ -2,6 +2,7 @@
 // memory that the caller can free.
 #pragma once
 
+#include "wire/decode.hpp"
 #include "wire/host_link.hpp"
 #include "wire/plan_layout.hpp"
 #include "wire/record.hpp"
@@ -83,6 +84,7 @@ struct Call : GroupView, PlanView, TransferArguments {
   int32_t half;
   int32_t split_slot;
   int32_t mask_on_timeout;
+  Decode decode;
   PlanArguments planning;
   DispatchArguments dispatch;
   CombineArguments combine;

@@ -67,7 +67,8 @@ int offer(Call& call, const Thresholds& thresholds, const Circumstances& circums
   } else {
     offer_dispatch(call, thresholds, circumstances);
   }
-  return circumstances.blocks;
+  return offer_decode(call, thresholds, circumstances) ? std::min(circumstances.blocks, kMaxDecodeBlocks)
+                                                       : circumstances.blocks;
 }
 
 }  // namespace tokenferry::protocol

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tokenferry/plan.hpp"
-#include "wire/portable.hpp"
+#include "wire/decode.hpp"
 
 namespace tokenferry::protocol {
 
@@ -24,7 +24,8 @@ struct alignas(16) Route {
 
 /// Word offsets in a plan's storage. Its size does not depend on the rows received.
 struct PlanLayout {
-  int32_t id;  // The epoch that made the plan, or 0 if that call failed.
+  int32_t id;       // The epoch that made the plan, or 0 if that call failed.
+  int32_t decoded;  // 0, unless the decode path made the plan: then 1 + the most tokens of any rank.
   int32_t overflow;
   int32_t padded_counts;   // int64 [L]
   int32_t source_ranges;   // int64 [L][R]: first row within the expert << 32 | rows.
@@ -36,6 +37,7 @@ struct PlanLayout {
   int32_t token_bases;     // [R]: this rank's first by-token row on each rank.
   int32_t expert_bases;    // [E]: this rank's first row in each expert's group.
   int32_t routes;          // Route [T][K]
+  int32_t return_words;    // These follow the routes; see ReturnLayout.
 
   static PlanLayout of(int ranks, int experts, int local_experts) {
     int end = 0;
@@ -46,6 +48,7 @@ struct PlanLayout {
     };
     return {take(1),
             take(1),
+            take(1),
             take(2 * local_experts),
             take(2 * local_experts * ranks),
             take(local_experts),
@@ -55,10 +58,15 @@ struct PlanLayout {
             take(ranks + 1),
             take(ranks),
             take(experts),
-            take(0)};
+            take(0),
+            ranks <= kMaxDecodeRanks && experts <= kMaxDecodeExperts
+                ? ReturnLayout::of(0, ranks, experts, local_experts).end
+                : 0};
   }
 
-  [[nodiscard]] int64_t words(int64_t tokens, int64_t top_k) const { return routes + tokens * top_k * 4; }
+  [[nodiscard]] int64_t words(int64_t tokens, int64_t top_k) const {
+    return routes + tokens * top_k * 4 + return_words;
+  }
 };
 
 }  // namespace tokenferry::protocol

@@ -20,6 +20,8 @@
 #define TF_BY_FOUR
 #endif
 
+#define TF_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
+
 namespace tokenferry::protocol {
 
 using std::int32_t;
@@ -50,6 +52,27 @@ TF_SHARED constexpr T round_up(T value, T multiple) {
 template <class T>
 TF_SHARED T* at(std::byte* base, int64_t offset) {
   return reinterpret_cast<T*>(base + offset);
+}
+
+/// These read and write aligned memory that is also used as another type.
+template <class T>
+TF_SHARED T load_bits(const void* from) {
+#ifdef __CUDA_ARCH__
+  return *static_cast<const T*>(from);  //  nvcc would copy byte by byte. Barriers part such uses.
+#else
+  T value;
+  __builtin_memcpy(&value, from, sizeof(T));
+  return value;
+#endif
+}
+
+template <class T>
+TF_SHARED void store_bits(void* to, T value) {
+#ifdef __CUDA_ARCH__
+  *static_cast<T*>(to) = value;
+#else
+  __builtin_memcpy(to, &value, sizeof(T));
+#endif
 }
 
 /// A two-dimensional view whose steps are in bytes.

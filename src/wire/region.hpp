@@ -33,9 +33,10 @@ enum Counter : std::uint8_t {
 struct Control {  // NOLINT(clang-analyzer-optin.performance.Padding): polled words get their own line.
   uint64_t epoch;
   uint64_t split_epoch[2];
+  uint64_t decoding;              // The latest call that began on the decode path.
   alignas(128) uint64_t planned;  // Flag: every planner block has counted its tokens.
   uint64_t decided;               // Flag: block 0 has masked the late ranks.
-  uint32_t failed;
+  uint32_t failed;                // The `failure_mark` of a call that has reported its failure.
   uint32_t doorbell;
   uint32_t sleepers;
   alignas(128) uint32_t counters[kCounters];
@@ -57,6 +58,8 @@ struct Region {
   int64_t counts_slot_bytes;
   int64_t mailbox;  // [kCallSlots]
   int64_t mailbox_slot_bytes;
+  int64_t inbox;  // [kCallSlots]
+  int64_t inbox_slot_bytes;
   int64_t state_bytes;
   int64_t bases;     // Pointers [ranks]
   int64_t totals;    // int32 [kMaxPlannerBlocks][experts + ranks]
@@ -80,7 +83,10 @@ struct Region {
     region.counts_slot_bytes = ranks * counter_bytes;
     region.mailbox_slot_bytes = mailbox_bytes / kCallSlots / 128 * 128;
     region.staging_slot_bytes = staging_bytes / kStagingSlots / 128 * 128;
-    region.bounce_bytes = region.staging_slot_bytes / 2;
+    // Small calls get a sixth of the staging area's size. A third of that holds 16 tokens of top-8 in each
+    // slot.
+    region.inbox_slot_bytes = region.staging_slot_bytes / 6 / kCallSlots / 512 * 512;
+    region.bounce_bytes = region.staging_slot_bytes / 2 - region.inbox_slot_bytes * kCallSlots;
     region.mask = take(ranks * 4);
     region.arrived = take(ranks * 8 * kCallSlots);
     region.filled = take(ranks * 8 * kCallSlots);
@@ -91,6 +97,7 @@ struct Region {
     region.headers = take(header_bytes * kCallSlots);
     region.counts = take(region.counts_slot_bytes * kCallSlots);
     region.mailbox = take(region.mailbox_slot_bytes * kCallSlots);
+    region.inbox = take(region.inbox_slot_bytes * kCallSlots);
     region.state_bytes = take(0);
     region.bases = take(ranks * 8);
     region.totals = take(counter_bytes * kMaxPlannerBlocks);

@@ -10,7 +10,7 @@
 
 namespace tokenferry::protocol {
 
-/// The same on all ranks. The defaults were measured on an H100, with rows of 7168 channels.
+/// The same on all ranks. The defaults were measured on Hopper GPUs, with rows of 7168 channels.
 struct Thresholds {
   /// A dispatch whose tokens take at most this goes through the mailbox: a second copy of 36 FP8 rows costs
   /// as much as the round trip that it saves.
@@ -21,6 +21,18 @@ struct Thresholds {
   int64_t round_bytes = 8 << 20;
   /// A combine whose input is outside the arena and takes at most this copies it to the bounce buffer.
   int64_t bounce_bytes = 32 << 20;
+
+  /// The most tokens of a rank on the decode path. 0 turns that path off.
+  int64_t decode_tokens = kMaxDecodeTokens;
+  /// Token bytes up to which a dispatch sends tagged rows. They are copied twice and are a third larger, but
+  /// need neither the counts before them nor a fence behind them. That pays up to 4 FP8 rows.
+  int64_t tagged_dispatch_bytes = 28 << 10;
+  /// The same for a combine whose rows would have to be copied anyway, and for one whose rows lie in the
+  /// arena: 16 and 4 BF16 rows.
+  int64_t tagged_combine_bytes = 224 << 10;
+  int64_t tagged_arena_bytes = 56 << 10;
+  /// The warps of a block, among which the host shares out the tasks of the decode path.
+  int64_t block_warps = 16;
 };
 
 /// What the host knows beside the call itself.
@@ -34,6 +46,17 @@ struct Circumstances {
 
 /// Completes a dispatch or a combine whose arguments and records have been described. Returns its blocks.
 [[nodiscard]] int offer(Call& call, const Thresholds& thresholds, const Circumstances& circumstances);
+
+/// The part of `offer` that puts a call on the decode path if it may go there. Returns whether it did.
+bool offer_decode(Call& call, const Thresholds& thresholds, const Circumstances& circumstances);
+
+/// The way of this rank's rows in a combine on that path.
+TF_SHARED DecodeWay combine_way(const Call& call, int max_tokens) {
+  return max_tokens <= call.decode.tagged_tokens ? kTagged : static_cast<DecodeWay>(call.header.way);
+}
+
+/// Whether the ways that all ranks have `seen` make a dispatch. If not, they all take the general path.
+TF_SHARED bool ways_agree(uint32_t seen) { return (seen & 1U << kDirect) == 0 || (seen & kUnreachable) == 0; }
 
 /// All that a schedule needs of the headers. Lanes gather it in parts, which they join with `max` and `|`.
 struct Consensus {

@@ -110,7 +110,9 @@ class CudaBackend final : public Backend {
     load_kernels({barrier_entry(), plan_entry(), routing_counts_entry(), dispatch_entry(Encoding::kVerbatim),
                   dispatch_entry(Encoding::kE4m3), combine_entry(protocol::kBf16),
                   combine_entry(protocol::kFp16), combine_entry(protocol::kFp32), gather_entry(),
-                  pipeline_entry(), fetch_entry()});
+                  pipeline_entry(), fetch_entry(), decode_dispatch_entry(Encoding::kVerbatim),
+                  decode_dispatch_entry(Encoding::kE4m3), decode_combine_entry(protocol::kBf16),
+                  decode_combine_entry(protocol::kFp16), decode_combine_entry(protocol::kFp32)});
     remote_writes_ = RemoteWrites::of(properties);
   }
 
@@ -288,6 +290,9 @@ class CudaBackend final : public Backend {
     const protocol::Encoding encoding = call.dispatch.format.encoding;
     if (protocol::is_barrier(call.header.fingerprint.operation))
       return net_context_ ? net_barrier_entry() : barrier_entry();
+    if (decodes(call))
+      return call.header.fingerprint.operation == protocol::kCombine ? decode_combine_entry(element)
+                                                                     : decode_dispatch_entry(encoding);
     switch (call.header.fingerprint.operation) {
       case protocol::kAllGather:
         return gather_entry();
@@ -298,6 +303,12 @@ class CudaBackend final : public Backend {
       default:
         return net_context_ ? net_dispatch_entry(encoding) : dispatch_entry(encoding);
     }
+  }
+
+  /// A decode kernel has whole blocks, and needs room for the general path too.
+  [[nodiscard]] bool decodes(const Call& call) const {
+    return call.decode.offered != 0 && threads_for(call) == kBlockThreads &&
+           call.decode.scratch_bytes(call.header.fingerprint.top_k, kBlockThreads / 32) <= scratch_bytes_;
   }
 
   static int reserved_bytes(const Call& call) {

@@ -13,6 +13,8 @@ const void* gather_entry();
 const void* plan_entry();
 const void* dispatch_entry(protocol::Encoding encoding);
 const void* combine_entry(protocol::Element element);
+const void* decode_dispatch_entry(protocol::Encoding encoding);
+const void* decode_combine_entry(protocol::Element element);
 
 /// These take a protocol::Call and a protocol::net::NetContext.
 const void* net_barrier_entry();

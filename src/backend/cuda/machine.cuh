@@ -10,6 +10,7 @@ class Machine : public Movers {
  public:
   static constexpr int kLanes = 32;
   static constexpr int kSpins = 64;
+  static constexpr bool kSleeps = false;
 
   /// The rank's blocks may be part of a larger grid.
   __device__ Machine(int block, int blocks) : block_(block), blocks_(blocks) {}
@@ -30,7 +31,11 @@ class Machine : public Movers {
     constexpr int kLineWords = 16;
     constexpr int kUnlikely = 0x7F3A51C9;
     const auto* words = reinterpret_cast<const int*>(&call);
-    if (warp() * kLineWords < sizeof(call) / 4 && words[warp() * kLineWords] == kUnlikely) __nanosleep(1);
+    int seen = 0;
+    for (int first = 0; first < sizeof(call) / 4; first += kMaxWarps * kLineWords) {
+      if (first + warp() * kLineWords < sizeof(call) / 4) seen ^= words[first + warp() * kLineWords];
+    }
+    if (seen == kUnlikely) __nanosleep(1);
     ptx::await_earlier_grids();
   }
   __device__ static void let_next_start() { ptx::launch_dependent_grids(); }
@@ -40,9 +45,7 @@ class Machine : public Movers {
     return dynamic_shared;
   }
   __device__ static int scratch_bytes() {
-    std::uint32_t bytes = 0;
-    asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
-    return static_cast<int>(bytes);
+    return static_cast<int>(::cuda::ptx::get_sreg_dynamic_smem_size());
   }
 
   __device__ static void sync_warp() { __syncwarp(); }
@@ -70,6 +73,7 @@ class Machine : public Movers {
     return __reduce_or_sync(kAllLanes, value);
   }
   __device__ static int maximum(int value) { return __reduce_max_sync(kAllLanes, value); }
+  __device__ static int sum_of_lanes(int value) { return __reduce_add_sync(kAllLanes, value); }
   __device__ static int count_bits(std::uint32_t bits) { return __popc(bits); }
 
   __device__ static std::int64_t running_sum(std::int64_t value, std::int64_t& end) {
@@ -97,15 +101,25 @@ class Machine : public Movers {
     return position;
   }
 
-  __device__ static void release_fence() { ptx::fence_acq_rel_sys(); }
-  __device__ static void release_fence_within_rank() { ptx::fence_acq_rel_gpu(); }
+  __device__ static void release_fence() { ptx::fence_release_sys(); }
+  __device__ static void release_fence_within_rank() {
+    ::cuda::ptx::fence(::cuda::ptx::sem_acq_rel, ::cuda::ptx::scope_gpu);
+  }
   template <class T>
   __device__ static void store_flag(T* flag, T value) {
-    ptx::store_relaxed_sys(flag, value);
+    __nv_atomic_store_n(flag, value, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_SYSTEM);
+  }
+  __device__ static void store_word(std::uint64_t* word, std::uint64_t value) { store_flag(word, value); }
+  __device__ static void store_unit(protocol::Unit* to, const protocol::Unit& unit) {
+    ptx::store_unit(to, unit);
+  }
+  template <bool kAcquires>
+  __device__ static protocol::Unit load_unit(const protocol::Unit* from) {
+    return ptx::load_unit<kAcquires>(from);
   }
   template <class T>
   __device__ static T load_acquire(const T* flag) {
-    return ptx::load_acquire_sys(flag);
+    return __nv_atomic_load_n(const_cast<T*>(flag), __NV_ATOMIC_ACQUIRE, __NV_THREAD_SCOPE_SYSTEM);
   }
   template <class T>
   __device__ static T load_relaxed(const T* flag) {
@@ -113,7 +127,10 @@ class Machine : public Movers {
   }
 
   __device__ static std::uint32_t add(std::uint32_t* counter, std::uint32_t value) {
-    return ptx::add_acq_rel_gpu(counter, value);
+    return __nv_atomic_fetch_add(counter, value, __NV_ATOMIC_ACQ_REL, __NV_THREAD_SCOPE_DEVICE);
+  }
+  __device__ static std::uint32_t add_relaxed(std::uint32_t* counter, std::uint32_t value) {
+    return atomicAdd(counter, value);
   }
   __device__ static std::uint32_t exchange(std::uint32_t* word, std::uint32_t value) {
     return atomicExch(word, value);
@@ -130,6 +147,10 @@ class Machine : public Movers {
     atomicAdd_block(counter, value);
   }
 
+  __device__ static std::uint32_t or_in_block(std::uint32_t* word, std::uint32_t bits) {
+    return atomicOr_block(word, bits);
+  }
+
   __device__ static int draw_ticket(std::uint32_t* roll, int tickets) {
     return static_cast<int>(broadcast(lane() == 0 ? atomicInc(roll, tickets - 1) : 0, 0));
   }
@@ -144,12 +165,55 @@ class Machine : public Movers {
   __device__ static bool interrupted(const protocol::HostLink* host) {
     return load_acquire(&host->interrupt) != 0;
   }
-  __device__ static std::uint64_t now_ns() { return ptx::global_timer_ns(); }
+  __device__ static std::uint64_t now_ns() { return ::cuda::ptx::get_sreg_globaltimer(); }
   __device__ static std::int64_t cycles() { return clock64(); }
 
  private:
   int block_;
   int blocks_;
+};
+
+/// One whose blocks have all their warps, which makes their number a constant.
+class FullMachine : public Machine {
+ public:
+  __device__ static constexpr int warps() { return kMaxWarps; }
+  __device__ static constexpr int threads() { return kMaxWarps * kLanes; }
+  __device__ static int per_warp(int amount) {
+    return static_cast<int>(static_cast<unsigned>(amount) / kMaxWarps);
+  }
+
+  // Setting up the barrier fences, which would wait for loads. So it comes before the first.
+  __device__ FullMachine(int block, int blocks) : Machine(block, blocks) { start_barrier(); }
+  __device__ void set_buffer(std::byte* buffer, int bytes) { adopt_buffer(buffer, bytes); }
+
+  __device__ static int highest_bit(std::uint32_t bits) { return 31 - __clz(static_cast<int>(bits)); }
+  __device__ static int scan(int value, int& end) {
+    int sum = value;
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      const int lower = __shfl_up_sync(kAllLanes, sum, distance);
+      if (lane() >= distance) sum += lower;
+    }
+    const int start = end + sum - value;
+    end += __shfl_sync(kAllLanes, sum, kLanes - 1);
+    return start;
+  }
+  template <class Work>
+  __device__ __forceinline__ static void each_column(int columns, Work work) {
+    if (lane() < columns) work(lane());
+  }
+  template <class Wanted, class Put>
+  __device__ __forceinline__ static int list_columns(int columns, Wanted wanted, Put put) {
+    const bool takes = lane() < columns && wanted(lane());
+    int places = 0;
+    const int place = append(takes, places);
+    if (takes) put(lane(), place);
+    __syncwarp();
+    return places;
+  }
+  template <class KeyOf>
+  __device__ __forceinline__ static std::uint32_t columns_with(int columns, int key, KeyOf /*key_of*/) {
+    return __match_any_sync(kAllLanes >> (kLanes - columns), key);
+  }
 };
 
 }  // namespace tokenferry::cuda

@@ -13,7 +13,7 @@ class Combine {
 
   TF_DEVICE void run() {
     const bool eager = (call_.header.flags & kEager) != 0;
-    const bool sends = (call_.half & kSend) != 0;
+    const bool sends = ex_.sends();
     const int room = call_.combine.bounce_rows;
     const bool bounces = (call_.header.flags & kBounced) != 0 &&
                          (call_.combine.given_rows <= room || needed_rows(call_) <= room);

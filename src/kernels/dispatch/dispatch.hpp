@@ -4,6 +4,7 @@
 #include "kernels/dispatch/direct.hpp"
 #include "kernels/dispatch/mailbox.hpp"
 #include "kernels/dispatch/staged.hpp"
+#include "kernels/dispatch/unused_rows.hpp"
 #include "kernels/plan/tables.hpp"
 
 namespace tokenferry::protocol {
@@ -18,7 +19,7 @@ class Dispatch {
         mover_(ex.m, ex.call, at<RowRef>(token_.operands, 0), token_.cast_scales) {}
 
   TF_DEVICE void run() {
-    bool succeeded = (call_.half & kSend) == 0 || begin_dispatch(token_, mover_);
+    bool succeeded = !ex_.sends() || begin_dispatch(token_, mover_);
     if ((call_.half & kReceive) != 0) {
       MailboxWatcher mailboxes(ex_);
       if (!ex_.plans()) {
@@ -30,7 +31,7 @@ class Dispatch {
       if (succeeded) {
         succeeded = transfer(mailboxes);
       } else {
-        clear_ids(ex_, 0);
+        clear_ids(ex_.m, call_, 0);
       }
     }
     ex_.finish(succeeded, schedule_.closing);

@@ -1,4 +1,4 @@
-// The small outputs of dispatch: ids, weights and the origin of each row; and the rows that nobody sends.
+// The small outputs of dispatch: ids, weights and the origin of each row.
 #pragma once
 
 #include "kernels/plan/token_routes.hpp"
@@ -147,70 +147,5 @@ class OutputWriter {
   TokenRoutes<Machine>& token_;
   const Delivery& delivery_;
 };
-
-/// All threads set the ids of this rank's rows from `first` on to -1.
-template <class Machine>
-TF_DEVICE void clear_ids(const Exchange<Machine>& ex, int first) {
-  const Target& target = ex.call.header.target;
-  if (target.ids == 0) return;
-  const int64_t row_words = ex.agreed.top_k * target.id_bytes / 4;
-  int32_t* words = at<int32_t>(ex.call.base, target.ids);
-  TF_ROLLED
-  for (int64_t word = first * row_words + ex.m.block() * ex.m.threads() + ex.m.thread();
-       word < target.token_limit * row_words; word += ex.m.blocks() * ex.m.threads()) {
-    words[word] = -1;
-  }
-}
-
-/// A warp zeroes one of this rank's rows, with its scales and weights.
-template <class Machine>
-TF_DEVICE void zero_row(const Exchange<Machine>& ex, int row) {
-  const Call& call = ex.call;
-  const Target& target = call.header.target;
-  const RowRef ref = ref_in(call.base, target, call.by_stride, row);
-  ex.m.zero(ref.row, call.row_bytes);
-  TF_ROLLED
-  for (int byte = ex.m.lane(); byte < ex.agreed.scale_count * call.dispatch.format.scale_bytes;
-       byte += Machine::kLanes) {
-    ref.scales[byte / call.dispatch.format.scale_bytes * ref.scale_step +
-               byte % call.dispatch.format.scale_bytes] = std::byte{0};
-  }
-  const int width = ex.agreed.by_expert != 0 ? 1 : greater(ex.agreed.weight_width, ex.agreed.aux_width);
-  TF_ROLLED
-  for (int index = ex.m.lane(); index < width; index += Machine::kLanes) {
-    if (target.weights != 0) at<float>(call.base, target.weights)[int64_t{row} * width + index] = 0;
-    if (target.aux_weights != 0) at<float>(call.base, target.aux_weights)[int64_t{row} * width + index] = 0;
-  }
-}
-
-/// All warps fill the rows that no sender writes, so this needs no ordering with the transfer.
-template <class Machine>
-TF_DEVICE void fill_unused_rows(const Exchange<Machine>& ex) {
-  const Call& call = ex.call;
-  const bool by_expert = ex.agreed.by_expert != 0;
-  const int received = ex.table(call.tables.rank_offsets)[call.ranks];
-  clear_ids(ex, received);
-  if (call.dispatch.zero_padding == 0 && call.dispatch.zero_tail == 0) return;
-  const WarpScheduler scheduler(ex.m);
-  const int32_t* offsets = ex.table(call.tables.expert_offsets);
-  const int groups = ex.local_experts();
-  // One gap follows each group, and the tail is the last.
-  const int gaps = call.dispatch.zero_tail != 0 ? groups + 1 : groups;
-  int skipped = 0;
-  TF_ROLLED
-  for (int gap = by_expert && call.dispatch.zero_padding != 0 ? 0 : groups; gap < gaps; ++gap) {
-    int begin = by_expert ? offsets[groups] : received;
-    int end = by_expert ? call.header.target.row_limit : call.header.target.token_limit;
-    if (gap < groups) {
-      begin = ex.table(call.tables.expert_ends)[gap];
-      end = offsets[gap + 1];
-    }
-    TF_ROLLED
-    for (int row = begin + (scheduler.member + scheduler.size - skipped) % scheduler.size; row < end;
-         row += scheduler.size)
-      zero_row(ex, row);
-    skipped = (skipped + greater(0, end - begin)) % scheduler.size;
-  }
-}
 
 }  // namespace tokenferry::protocol

@@ -4,6 +4,7 @@
 
 #include "kernels/dispatch/mailbox.hpp"
 #include "kernels/dispatch/staged.hpp"
+#include "kernels/dispatch/unused_rows.hpp"
 #include "kernels/internode/round_loop.hpp"
 #include "kernels/plan/tables.hpp"
 
@@ -33,7 +34,7 @@ class Dispatch {
       if (succeeded) {
         succeeded = transfer();
       } else {
-        clear_ids(ex_, 0);
+        clear_ids(m_, call_, 0);
       }
     }
     link_.finish(succeeded);

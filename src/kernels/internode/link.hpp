@@ -194,7 +194,7 @@ struct Link {
         Machine::store_flag(ex.call_flag(call.base, call.region.arrived, rank), uint64_t{0});
     }
     if (m.warp() == 0) spread_failure();
-    ex.finish(succeeded && Machine::load_relaxed(&ex.control->failed) == 0, false);
+    ex.finish(succeeded && Machine::load_relaxed(&ex.control->failed) != failure_mark(ex.epoch), false);
   }
 
  private:

@@ -5,10 +5,10 @@
 
 namespace tokenferry::protocol {
 
-/// A token's choices and their final rows, in the warp's scratch.
-template <class Machine>
+/// A token's choices and their final rows, in the warp's scratch. `Context` is the call as a thread sees it.
+template <class Machine, class Context = Exchange<Machine>>
 struct TokenRoutes {
-  const Exchange<Machine>& ex;
+  const Context& ex;
   int count;
   int used = 0;        // No later column of the located token has a row. Maps leave most columns empty.
   int preloaded = -1;  // The token whose routes are already here.
@@ -21,7 +21,7 @@ struct TokenRoutes {
   std::byte* operands;  // Room for `count + 2` RowRefs, or twice as many Terms.
 
   /// Splits the block's scratch among its warps. What columns do not need becomes the machine's row buffer.
-  TF_DEVICE explicit TokenRoutes(const Exchange<Machine>& exchange) : ex(exchange), count(ex.agreed.top_k) {
+  TF_DEVICE explicit TokenRoutes(const Context& exchange) : ex(exchange), count(ex.agreed.top_k) {
     const int share = ex.m.per_warp(ex.work_bytes) / 128 * 128;
     const int own = token_scratch_bytes(count);
     std::byte* start = ex.work + ex.m.warp() * share;
@@ -34,6 +34,9 @@ struct TokenRoutes {
     keys = list + count;
     cast_scales = reinterpret_cast<uint32_t*>(keys + count);
   }
+
+  /// The warp's row buffer, where the machine is not using it.
+  [[nodiscard]] TF_DEVICE std::byte* buffer() const { return operands + token_scratch_bytes(count); }
 
   /// The row of a column in the layout of this transfer.
   [[nodiscard]] TF_DEVICE int row(int column) const {

@@ -5,6 +5,22 @@
 
 namespace tokenferry::protocol {
 
+/// What a block that failed adds to the count of exits, beside itself.
+inline constexpr uint32_t kOneFailure = 1U << 16U;
+
+/// One thread makes the call the latest of its rank.
+TF_DEVICE void advance_epoch(const Call& call, uint64_t epoch) {
+  Control* control = control_of(call.base);
+  if (call.half == kSend) control->split_epoch[call.split_slot] = epoch;
+  if (call.half != kReceive) control->epoch = epoch;
+}
+
+/// Some threads undo a call's plan. Zero counts keep the work that is queued behind it within its tensors.
+TF_DEVICE void void_plan(const Call& call, int thread, int threads) {
+  TF_ROLLED
+  for (int word = thread; word < call.tables.routes; word += threads) call.plan[word] = 0;
+}
+
 template <class Machine>
 struct Exchange {
   Machine& m;
@@ -22,6 +38,9 @@ struct Exchange {
   std::byte* work;
   int work_bytes;
   int64_t crossed_bytes = 0;
+  /// The first half of this split call took the decode path and a peer did not, so the second must make up
+  /// for it.
+  bool resumed = false;
 
   TF_DEVICE Exchange(Machine& machine, const Call& arguments)
       : m(machine), call(arguments), agreed(call.header.fingerprint), control(control_of(call.base)) {
@@ -38,8 +57,23 @@ struct Exchange {
     for (int rank = spare_thread(); rank < call.ranks; rank += m.threads()) {
       std::byte* peer = base_of(call, rank);
       links[rank] = linked(rank) ? peer : nullptr;
+      // Peers on the decode path learn at once that they must follow, and so plan while this rank does.
+      if (m.block() == 0 && call.half != kReceive && linked(rank) &&
+          inbox_room(call.region, call.ranks) > 0) {
+        Machine::store_unit(signals_of(call, peer, epoch, call.rank)->message, {{}, tag_of(epoch)});
+        Machine::ring(control_of(peer));
+      }
     }
   }
+
+  /// A block that has given way on the decode path calls this first. No block can have announced the call
+  /// before all that take part in its announcement have looked.
+  TF_DEVICE void take_over() {
+    const uint64_t* own = call_flag(call.base, call.region.arrived, call.rank);
+    resumed = m.any_in_block(call.half == kReceive && !reached(Machine::load_acquire(own), stamp(epoch)));
+  }
+
+  [[nodiscard]] TF_DEVICE bool sends() const { return (call.half & kSend) != 0 || resumed; }
 
   /// Numbers the threads from the block's end, whose warps have the least to do in a small call.
   [[nodiscard]] TF_DEVICE int spare_thread() const { return m.threads() - 1 - m.thread(); }
@@ -196,7 +230,6 @@ struct Exchange {
                           stamp(epoch));
       Machine::ring(control_of(base(rank)));
     }
-    constexpr uint32_t kOneFailure = 1U << 16U;
     uint32_t exits = 0;
     if (m.thread() == 0) {
       exits = succeeded ? 1 : 1 + kOneFailure;
@@ -207,17 +240,20 @@ struct Exchange {
                 (!closing || await_done());
     if (m.warp() != 0) return;
     if (!succeeded && plans()) {
-      // Zero counts keep the work that is queued behind a failed call within its tensors.
-      for (int word = m.lane(); word < call.tables.routes; word += Machine::kLanes) call.plan[word] = 0;
+      void_plan(call, m.lane(), Machine::kLanes);
       if (m.lane() == 0 && call.planning.report_counts != 0) call.host->planned = 0;
     }
+    TF_ROLLED
+    for (int64_t byte = m.lane() * int64_t{sizeof(Unit)};
+         wipes_inbox(epoch) && call.half != kReceive && byte < call.region.inbox_slot_bytes;
+         byte += Machine::kLanes * int64_t{sizeof(Unit)})
+      Machine::store_unit(at<Unit>(call.base, inbox_slot(call.region, epoch) + byte), {});
     for (int counter = m.lane(); counter < kCounters; counter += Machine::kLanes)
       control->counters[counter] = 0;
     if (m.lane() != 0) return;
     control->failed = 0;
     control->bad_choice = 0;
-    if (call.half == kSend) control->split_epoch[call.split_slot] = epoch;
-    if (call.half != kReceive) control->epoch = epoch;
+    advance_epoch(call, epoch);
   }
 };
 

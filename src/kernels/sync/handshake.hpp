@@ -16,8 +16,8 @@ struct Verdict {
   int64_t bad_value;
 };
 
-template <class Machine>
-TF_DEVICE int32_t new_plan_id(const Exchange<Machine>& ex) {
+template <class Context>
+TF_DEVICE int32_t new_plan_id(const Context& ex) {
   return static_cast<int32_t>(ex.epoch & 0x3FFFFFFFU) + 1;
 }
 

@@ -34,6 +34,13 @@ TF_SHARED uint64_t* gave_up_flag(const Call& call, std::byte* owner, uint64_t ep
   return at<uint64_t>(owner, call.region.gave_up) + slot_of(epoch) * call.ranks + from;
 }
 
+TF_SHARED Signals* signals_of(const Call& call, std::byte* owner, uint64_t epoch, int from) {
+  return at<Signals>(owner, inbox_slot(call.region, epoch)) + from;
+}
+
+/// Never 0, and differs between calls, so that the decode path need not clear it.
+TF_SHARED uint32_t failure_mark(uint64_t epoch) { return greater(tag_of(epoch), 1U); }
+
 TF_SHARED uint64_t gave_up_stamp(uint64_t epoch, uint32_t code, uint32_t culprit) {
   return stamp(epoch, code << 16U | culprit);
 }
@@ -56,7 +63,8 @@ TF_DEVICE void tell_host(Report& to, const Failure& failure) {
 /// The first thread to fail tells the host and, if peers may still wait for this rank, them too.
 template <class Machine>
 TF_DEVICE_COLD void report(const Call& call, Failure failure) {
-  if (Machine::exchange(&control_of(call.base)->failed, 1) != 0) return;
+  const uint32_t mark = failure_mark(failure.epoch);
+  if (Machine::exchange(&control_of(call.base)->failed, mark) == mark) return;
   // The host has already told the user about a call that it rejected.
   if (call.header.status == kRejected) return;
   failure.operation = call.header.fingerprint.operation;
@@ -71,16 +79,21 @@ TF_DEVICE_COLD void report(const Call& call, Failure failure) {
   }
 }
 
+/// Whether a peer's flag says that it gave up on the call of `epoch` or on a later one.
+TF_SHARED bool leaves(uint64_t gave_up, uint64_t epoch) {
+  // Flags are never cleared, so one far ahead is taken for one from before the epochs wrapped.
+  constexpr uint64_t kHorizon = 1U << 16U;
+  return gave_up != 0 && gave_up - stamp(epoch) < stamp(kHorizon);
+}
+
 /// The flag with which `peer` gave up on this call, else on a later one, else 0. Either way it no longer
 /// waits for this rank before it reuses its memory.
 template <class Machine>
 TF_DEVICE uint64_t word_of_leaving(const Call& call, uint64_t epoch, int peer) {
-  // Flags are never cleared, so one far ahead is taken for one from before the epochs wrapped.
-  constexpr uint64_t kHorizon = 1U << 16U;
   uint64_t word = 0;
   for (int ahead = kCallSlots - 1; ahead >= 0; --ahead) {
     const uint64_t flag = Machine::load_relaxed(gave_up_flag(call, call.base, epoch + ahead, peer));
-    if (flag != 0 && flag - stamp(epoch) < stamp(kHorizon)) word = flag;
+    if (leaves(flag, epoch)) word = flag;
   }
   return word;
 }
@@ -105,8 +118,20 @@ struct Wait {
   uint64_t wanted;
   int peer;
   Phase phase;
-  bool tolerant;   // A late or dead peer gives kSilent instead of a failure.
-  uint64_t since;  // When the deadline started, or 0 for now.
+  bool tolerant;        // A late or dead peer gives kSilent instead of a failure.
+  uint64_t since;       // When the deadline started, or 0 for now.
+  bool tagged = false;  // `flag` is the second half of a Unit.
+
+  TF_SHARED static Wait for_unit(const Unit* unit, uint64_t epoch, int peer, Phase phase,
+                                 uint64_t since = 0) {
+    return {reinterpret_cast<const uint64_t*>(unit) + 1, stamp(epoch), peer, phase, false, since, true};
+  }
+
+  template <class Machine>
+  [[nodiscard]] TF_DEVICE bool over() const {
+    const uint64_t value = Machine::load_acquire(flag);
+    return tagged ? value >> 32U == tag_of(wanted >> kStepBits) : reached(value, wanted);
+  }
 };
 
 /// Reading host memory is slow on a GPU, so a wait looks for failure only this often.
@@ -134,7 +159,10 @@ TF_DEVICE int lost_neighbour(const Call& call, const Wait& wait) {
   for (int rank = 0; rank < call.ranks; ++rank) {
     if (base_of(call, rank) == call.base || at<int32_t>(call.base, call.region.mask)[rank] != 0) continue;
     if (Machine::load_acquire(&call.host->lost[rank]) == 0) continue;
-    if (!may_leave || !reached(Machine::load_acquire(arrived + rank), stamp(epoch))) return rank;
+    const Wait posted = wait.tagged ? Wait::for_unit(signals_of(call, call.base, epoch, rank)->message, epoch,
+                                                     rank, kHandshake)
+                                    : Wait{arrived + rank, stamp(epoch), rank, kHandshake, false, 0};
+    if (!may_leave || !posted.over<Machine>()) return rank;
   }
   return -1;
 }
@@ -150,11 +178,11 @@ TF_DEVICE_COLD Waited wait_long(const Call& call, Wait wait) {
   const uint64_t since = wait.since == 0 ? start : wait.since;
   for (uint64_t checked = start, surveyed = start;;) {
     const uint32_t bell = Machine::doorbell(control);
-    if (reached(Machine::load_acquire(wait.flag), wait.wanted)) return Waited::kReached;
+    if (wait.over<Machine>()) return Waited::kReached;
     const uint64_t now = Machine::now_ns();
     if (now - checked >= kPatienceNs) {
       checked = now;
-      if (Machine::load_acquire(&control->failed) != 0) return Waited::kFailed;
+      if (Machine::load_acquire(&control->failed) == failure_mark(epoch)) return Waited::kFailed;
       if (peer_gave_up<Machine>(call, epoch, wait.peer, wait.phase)) return Waited::kFailed;
       uint64_t timeout = current_timeout<Machine>(*call.host, call.host->collectives);
       if (call.planning.report_counts != 0)
@@ -174,7 +202,7 @@ TF_DEVICE_COLD Waited wait_long(const Call& call, Wait wait) {
         code = kInterrupted;
       if (code != kNoFailure) {
         // A peer may have signalled, or said why it will not, just before it left.
-        if (reached(Machine::load_acquire(wait.flag), wait.wanted)) return Waited::kReached;
+        if (wait.over<Machine>()) return Waited::kReached;
         if (wait.tolerant && code != kInterrupted) return Waited::kSilent;
         if (!peer_gave_up<Machine>(call, epoch, wait.peer, wait.phase)) {
           report<Machine>(call, {epoch, code, 0, wait.phase, wait.peer, 0, static_cast<int64_t>(timeout), 0});
@@ -191,7 +219,7 @@ template <class Machine>
 TF_DEVICE Waited wait_for(const Call& call, const Wait& wait) {
   TF_ROLLED
   for (int spin = 0; spin < Machine::kSpins; ++spin) {
-    if (reached(Machine::load_acquire(wait.flag), wait.wanted)) return Waited::kReached;
+    if (wait.over<Machine>()) return Waited::kReached;
   }
   return wait_long<Machine>(call, wait);
 }

@@ -2,33 +2,41 @@
 // Addresses and sizes are multiples of 16 bytes. Shared addresses are offsets in the shared staging ring.
 #pragma once
 
-#include <cstdint>
+#include "backend/cuda/ptx/signals.cuh"
 
 namespace tokenferry::cuda::ptx {
 
 #if __CUDA_ARCH__ >= 900
 #define TF_HAS_BULK_COPY 1
 
+__device__ __forceinline__ std::uint64_t* as_barrier(std::uint32_t barrier) {
+  return static_cast<std::uint64_t*>(__cvta_shared_to_generic(barrier));
+}
+
 __device__ __forceinline__ void barrier_init(std::uint32_t barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
+  cccl::mbarrier_init(as_barrier(barrier), 1);
 }
 
 /// The barrier's phase ends when this many bytes have been loaded.
 __device__ __forceinline__ void barrier_expect(std::uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
+  cccl::mbarrier_arrive_expect_tx(cccl::sem_release, cccl::scope_cta, cccl::space_shared, as_barrier(barrier),
+                                  bytes);
 }
 
 __device__ __forceinline__ void barrier_wait(std::uint32_t barrier, std::uint32_t parity) {
-  std::uint32_t done = 0;
-  while (done == 0) {
-    asm volatile(
-        "{ .reg .pred ended; mbarrier.try_wait.parity.shared::cta.b64 ended, [%1], %2; selp.u32 %0, 1, 0, "
-        "ended; }"
-        : "=r"(done)
-        : "r"(barrier), "r"(parity)
-        : "memory");
+  while (!cccl::mbarrier_try_wait_parity(as_barrier(barrier), parity)) {
   }
+}
+
+__device__ __forceinline__ void bulk_commit() { cccl::cp_async_bulk_commit_group(); }
+/// Waits until this thread's stores have read their source.
+__device__ __forceinline__ void bulk_wait_read() { cccl::cp_async_bulk_wait_group_read(cccl::n32_t<0>{}); }
+/// Waits until they have been written.
+__device__ __forceinline__ void bulk_wait() { cccl::cp_async_bulk_wait_group(cccl::n32_t<0>{}); }
+
+// CCCL has none of the rest, or has it without cache hints.
+__device__ __forceinline__ void barrier_invalidate(std::uint32_t barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 __device__ __forceinline__ void store_vector(void* to, const std::uint32_t* words, std::uint64_t policy) {
@@ -60,16 +68,6 @@ __device__ __forceinline__ void bulk_store(void* to, std::uint32_t from, int byt
                "r"(from), "r"(bytes), "l"(policy)
                : "memory");
 }
-
-__device__ __forceinline__ void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-/// Waits until this thread's stores have read their source.
-__device__ __forceinline__ void bulk_wait_read() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
-/// Waits until they have been written.
-__device__ __forceinline__ void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 __device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
