@@ -25,23 +25,28 @@ struct Problem {
   std::int64_t alignment;
   bool by_expert;
   bool exact;
+  bool for_decode;
   std::vector<std::vector<std::int32_t>> ids;
 
-  Problem(int rank_count, unsigned seed) : ranks(rank_count) {
+  /// A `decode` problem is one that the decode path admits.
+  Problem(int rank_count, unsigned seed, bool decode = false) : ranks(rank_count), for_decode(decode) {
     std::mt19937 random(seed);
     const auto one_of = [&](std::initializer_list<int> options) {
       return options.begin()[random() % options.size()];
     };
     experts = one_of({1, 7, 16, 70});
-    top_k = one_of({1, 2, 6, 40});
+    top_k = one_of({1, 2, 6, decode ? 8 : 40});
     hidden = one_of({7, 256, 1000, 7168});
     alignment = one_of({1, 4});
     by_expert = seed % 2 == 0;
-    exact = seed / 2 % 2 == 0;
+    exact = !decode && seed / 2 % 2 == 0;
     for (int rank = 0; rank < ranks; ++rank) {
       auto& own =
           ids.emplace_back(top_k * (hidden * top_k > 50'000 ? one_of({0, 3}) : one_of({0, 5, 33, 120})));
       for (auto& id : own) id = static_cast<int>(random() % (experts + 1)) - 1;
+      for (auto id = own.begin(); decode && id != own.end(); ++id) {
+        if (std::find(id - (id - own.begin()) % top_k, id, *id) != id) *id = -1;
+      }
     }
   }
 
@@ -116,6 +121,7 @@ struct Way {
   const char* name;
   bool split;
   void (*configure)(GroupOptions&);
+  bool decode = false;
 };
 
 void go_direct(GroupOptions& options) { options.tuning = {{"eager_bytes", 0}}; }
@@ -124,6 +130,13 @@ void use_two_stages(GroupOptions& options) {
   options.tuning = {
       {"eager_bytes", 0}, {"small_batch_bytes", 0}, {"round_bytes", 20'000}, {"bounce_bytes", 0}};
 }
+
+void tag_up_to(GroupOptions& options, std::int64_t bytes) {
+  options.tuning = {
+      {"tagged_dispatch_bytes", bytes}, {"tagged_combine_bytes", bytes}, {"tagged_arena_bytes", bytes}};
+}
+
+void widen_mailbox(GroupOptions& options) { options.mailbox_bytes = 64 << 20; }
 
 constexpr std::array kWays{
     Way{"defaults", false, [](GroupOptions& /*options*/) {}},
@@ -146,7 +159,10 @@ constexpr std::array kWays{
           options.tuning["bounce_bytes"] = 0;
           options.sms = 2;
         }},
-    Way{"split", true, [](GroupOptions& options) { options.mailbox_bytes = 64 << 20; }},
+    Way{"split", true, widen_mailbox},
+    Way{"decode_tagged", false, [](GroupOptions& options) { tag_up_to(options, 1 << 30); }, true},
+    Way{"decode_direct", false, [](GroupOptions& options) { tag_up_to(options, 0); }, true},
+    Way{"decode_split", true, widen_mailbox, true},
 };
 
 void check_round_trip(Group& group, const Problem& problem, bool split) {
@@ -164,6 +180,7 @@ void check_round_trip(Group& group, const Problem& problem, bool split) {
   routing.num_experts = problem.experts;
   routing.layout = problem.by_expert ? Layout::kByExpert : Layout::kByToken;
   routing.alignment = problem.alignment;
+  if (problem.for_decode) routing.max_tokens = 120;
   if (split || !problem.exact) routing.capacity = std::ssize(expected) / problem.hidden;
   DispatchOptions sending;
   prepare(group, sending);
@@ -179,7 +196,7 @@ void check_round_trip(Group& group, const Problem& problem, bool split) {
   CombineOptions summing;
   prepare(group, summing);
   if (problem.by_expert) summing.weights = sending.weights;
-  summing.values = received.weights;
+  if (!problem.for_decode) summing.values = received.weights;
   summing.split = split;
   const Combined sums = group.combine(received.x, received.plan, summing);
   if (split) group.receive(sums.ticket, own_stream());
@@ -187,7 +204,9 @@ void check_round_trip(Group& group, const Problem& problem, bool split) {
   EXPECT_TRUE(download<std::uint16_t>(sums.x) == problem.combined(rank));
   for (int choice = 0; choice < std::ssize(weights); ++choice)
     weights[choice] *= problem.ids[rank][choice] < 0 ? 0 : 1;
-  EXPECT_EQ(download<float>(sums.values), weights);
+  if (!problem.for_decode) {
+    EXPECT_EQ(download<float>(sums.values), weights);
+  }
 
   // A cast has another kernel. Its bits are checked in the Python suite; here, that it keeps each value.
   sending.cast = Cast::kFp8;
@@ -212,13 +231,14 @@ TEST_P(Transfer, MatchesPlainLoops) {
   constexpr unsigned kSeeds = 8;
   run_ranks(3, [](GroupOptions options) {
     GetParam().configure(options);
+    if (!GetParam().decode) options.tuning["decode_tokens"] = 0;
     Group group(options);
     // compute-sanitizer knows only the memory that was mapped when a kernel started, so grow the arena first.
     group.empty(kUInt8, {128 << 20});
     options.all_gather("");
     for (unsigned seed = 0; seed < kSeeds; ++seed) {
       SCOPED_TRACE(seed);
-      check_round_trip(group, Problem(group.size(), seed), GetParam().split);
+      check_round_trip(group, Problem(group.size(), seed, GetParam().decode), GetParam().split);
     }
   });
 }

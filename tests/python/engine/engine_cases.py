@@ -13,19 +13,34 @@ from tokenferry import Routing, ThreadRank
 from tokenferry._engine import Engine
 
 KIB, MIB = 1 << 10, 1 << 20
-TWO_STAGE = {"eager_bytes": 0, "small_batch_bytes": 0, "bounce_bytes": 0}
+GENERAL = {"decode_tokens": 0}
+DIRECT = {**GENERAL, "eager_bytes": 0}
+TWO_STAGE = {**DIRECT, "small_batch_bytes": 0, "bounce_bytes": 0}
+
+
+def decode_with(tagged_bytes):
+    """The decode path up to its most tokens, with tagged rows up to this many bytes."""
+    keys = ("tagged_dispatch_bytes", "tagged_combine_bytes", "tagged_arena_bytes")
+    return {"small_batch_bytes": 64 * MIB, **dict.fromkeys(keys, tagged_bytes)}
+
 
 # Every way must give the same bits. A list holds the settings of rank 0, 1, ... in turn.
 # Across nodes, only combine's node sums change them.
 WAYS = {
     "default": {},
-    "direct": {"tuning": {"eager_bytes": 0}},
+    "tagged": {"tuning": decode_with(64 * MIB)},
+    "untagged": {"tuning": decode_with(0)},
+    "some_tagged": [
+        {"sms": sms, "tuning": {**decode_with(16 * KIB), "tagged_arena_bytes": 0}} for sms in (1, 5, 16)
+    ],
+    "general": {"tuning": GENERAL},
+    "direct": {"tuning": DIRECT},
     "two_stage": {"tuning": TWO_STAGE},
     "many_rounds": {"tuning": {**TWO_STAGE, "round_bytes": 4 * KIB}},
-    "staged": {"arena_bytes": 0, "tuning": {"eager_bytes": 0, "bounce_bytes": 0}},
-    "bounced": {"arena_bytes": 0, "tuning": {"eager_bytes": 0}},
-    "some_bounced": [{"arena_bytes": 0, "tuning": {"bounce_bytes": 16 * KIB}}] * 2
-    + [{"tuning": {"bounce_bytes": 16 * KIB}}],
+    "staged": {"arena_bytes": 0, "tuning": {**DIRECT, "bounce_bytes": 0}},
+    "bounced": {"arena_bytes": 0, "tuning": DIRECT},
+    "some_bounced": [{"arena_bytes": 0, "tuning": {**GENERAL, "bounce_bytes": 16 * KIB}}] * 2
+    + [{"tuning": {**GENERAL, "bounce_bytes": 16 * KIB}}],
     "staged_two_stage": {"arena_bytes": 0, "tuning": {**TWO_STAGE, "round_bytes": 4 * KIB}},
     "some_staged": [{"tuning": TWO_STAGE}, {"arena_bytes": 0, "tuning": TWO_STAGE}, {"tuning": TWO_STAGE}],
     "small_staging": {"arena_bytes": 0, "staging_bytes": 64 * KIB, "tuning": TWO_STAGE},
