@@ -82,8 +82,8 @@ struct DecodeScratch {
 
 struct DecodeShared {
   uint64_t epoch;
-  uint32_t
-      seen;  // A bit for each way that some rank takes, and from kSeenFlags on, each flag that some rank has.
+  /// A bit for each way that some rank takes, and from kSeenFlags on, each flag that some rank has.
+  uint32_t seen;
 };
 inline constexpr uint32_t kSeenFlags = 8;
 inline constexpr uint32_t kUnreachable = kStaged << kSeenFlags;

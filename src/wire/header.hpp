@@ -56,8 +56,8 @@ enum HeaderFlag : std::uint8_t {
   kScatters = 4,  // This rank copies received rows to a second output.
   kWantsSources = 8,
   kHybrid = 16,  // Rows cross the network once per node. Ranks must agree on this.
-  kBounced =
-      32,  // Peers read a copy on the bounce buffer. The host offers this with kStaged; the device picks one.
+  /// Peers read a copy in the bounce buffer. The host offers this with kStaged; the device picks one.
+  kBounced = 32,
   kFillsLate = 64,  // The rows of an eager rank come with a flag of their own, after its header.
 };
 

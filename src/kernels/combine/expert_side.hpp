@@ -76,7 +76,7 @@ class ExpertSide {
     });
   }
 
-  /// Copies the rows that peers will read to the same places on the bounce buffer.
+  /// Copies the rows that peers will read to the same places in the bounce buffer.
   TF_DEVICE void fill_bounce_buffer() {
     const Target& target = call_.header.target;
     share_real_rows({0, call_.row_bytes}, [&](int row, bool own, Piece piece) {

@@ -67,7 +67,11 @@ class DecodeCombine {
       if (way_ == kTagged) push_tagged();
       // A mailbox slot is free from the start. The staging ring is free only once its rank has begun the
       // call.
-      way_ == kCopied&& ex_.agreed.mailbox != 0 ? push_copies() : ex_.ring();
+      if (way_ == kCopied && ex_.agreed.mailbox != 0) {
+        push_copies();
+      } else {
+        ex_.ring();
+      }
     }
     const auto order = [&] {
       if (first_token >= 0) order_terms(first_token);

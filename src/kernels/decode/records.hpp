@@ -43,9 +43,8 @@ struct alignas(8) Column {
   }
 
   [[nodiscard]] TF_DEVICE int expert() const { return static_cast<int32_t>(choice) >> 16; }  // Or -1.
-  [[nodiscard]] TF_DEVICE int rank() const {
-    return bits(choice, 8, 8);
-  }  // No rank's, if there is no expert.
+  /// No rank's, if there is no expert.
+  [[nodiscard]] TF_DEVICE int rank() const { return bits(choice, 8, 8); }
   [[nodiscard]] TF_DEVICE int token() const { return bits(choice, 0, 8); }
   [[nodiscard]] TF_DEVICE int token_ordinal() const { return bits(places, 0, 8); }
   [[nodiscard]] TF_DEVICE int expert_ordinal() const { return bits(places, 8, 8); }
