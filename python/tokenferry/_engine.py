@@ -21,7 +21,7 @@ from ._health import Recovery
 from ._memory import Memory, Spec
 from ._placement import identify
 from ._plan import Plan, PlanShape, Routing
-from ._ranks import Joining, resolve_device, resolve_ranks
+from ._ranks import Joining, ThreadRank, resolve_device, resolve_ranks
 from ._results import Combined, Dispatched
 from ._streams import Event, SideStream
 from ._trace import traced, traced_call
@@ -126,7 +126,7 @@ class Engine:
                 warn,
             )
         self.node_sizes: list[int] = native.node_sizes
-        self.memory = Memory(native, self.device)
+        self.memory = Memory(native, self.device, isinstance(ranks, ThreadRank) and self.size > 1)
         self.native = traced(native, self.rank, self.device)
         self.check_tensor = native.check_tensor
         self._plan, self._dispatch, self._combine = (

@@ -35,11 +35,12 @@ class MemoryUse(NamedTuple):
 class Memory:
     """A rank's memory, as the engine sees it."""
 
-    def __init__(self, native: Any, device: torch.device) -> None:
+    def __init__(self, native: Any, device: torch.device, among_threads: bool) -> None:
         self._native = native
         self._device = device
         self._arena: Arena | None = hooks.Arena(native)
-        self._cuda = CudaArena(self._arena, device) if device.type == "cuda" and caching.has_pools() else None
+        pooled = device.type == "cuda" and caching.has_pools()
+        self._cuda = CudaArena(self._arena, device, among_threads) if pooled else None
         self.closed = False
         self.ordinary = caching.OrdinaryMemory(device).tensors
 

@@ -10,6 +10,7 @@ import functools
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from .._errors import OutOfMemory
 from .native import Spec, hooks
 
 PoolId = tuple[int, int]
+_DEFAULT_POOL = (0, 0)
 
 # Tensors up to this share segments of 2 MiB, and larger ones never lie there.
 TINY_BYTES = 1 << 20
@@ -40,7 +42,10 @@ _release: Any = getattr(_C, "_cuda_releasePool", None)
 _empty = _C._dynamo.guards._empty_strided_cuda
 _select = hooks.select
 _canary_lock = threading.Lock()
-_canary_devices: set[int] = set()
+_canaries: dict[int, Pool] = {}  # By device.
+_own_pools: weakref.WeakValueDictionary[PoolId, Pool] = weakref.WeakValueDictionary()
+# The open arenas of ranks whose peers are threads of this process.
+thread_ranks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _NoMemory(OutOfMemory, torch.OutOfMemoryError):
@@ -83,7 +88,7 @@ def is_capturing() -> bool:
 class Pool:
     """A private pool whose segments come from arenas. It lives until `drop` or `release`."""
 
-    __slots__ = ("_device", "_id", "_owner")
+    __slots__ = ("__weakref__", "_device", "_id", "_owner")
 
     def __init__(self, device: int, functions: tuple[int, int] = hooks.segment_functions) -> None:
         self._device = device
@@ -93,6 +98,7 @@ class Pool:
         finally:
             _C._cuda_maybeExchangeDevice(previous)
         self._id: PoolId = self._owner.id
+        _own_pools[self._id] = self
         if not _DESTRUCTOR_FREES:
             self._disown()
 
@@ -156,14 +162,37 @@ class Pool:
 def unused_parts(pools: Sequence[Pool]) -> list[tuple[int, int]]:
     """Return the address and the unused bytes of each of their segments."""
     ids = {pool._id for pool in pools}
-    # A snapshot of one pool would be quicker, but drops references that it does not own.
-    segments = _C._cuda_memorySnapshot(None)["segments"]
-    own = [segment for segment in segments if segment["segment_pool_id"] in ids]
+    own = [segment for segment in _segments() if segment["segment_pool_id"] in ids]
     return [(segment["address"], segment["total_size"] - segment["active_size"]) for segment in own]
 
 
-def drop(pools: Sequence[Pool]) -> None:
-    """Release the pools, and give their unused segments back to the arenas now unless a graph is captured."""
+def _segments() -> list[dict[str, Any]]:
+    # A snapshot of one pool would be quicker, but drops references that it does not own.
+    return list(_C._cuda_memorySnapshot(None)["segments"])
+
+
+def drops_need_care() -> bool:
+    """Whether each `drop` must look for other pools first, which is slow."""
+    return not _DESTRUCTOR_FREES and bool(thread_ranks)
+
+
+def drop_could_deadlock() -> bool:
+    """Before 2.13, freeing one released pool frees them all, such as that of a deleted graph.
+
+    Its `cudaFree` waits for the whole device, where a thread rank's kernel may be waiting for this thread.
+    PyTorch does not say which pools are released, so any that is not ours counts.
+    """
+    if not drops_need_care():
+        return False
+    pools = {segment["segment_pool_id"] for segment in _segments()}
+    return any(pool != _DEFAULT_POOL and pool not in _own_pools for pool in pools)
+
+
+def drop(pools: Sequence[Pool], *, between_calls: bool = False) -> None:
+    """Release the pools, and give their unused segments back to the arenas.
+
+    That is left to the next `empty_cache` during a capture, and if it could deadlock unless `between_calls`.
+    """
     if not pools:
         return
     capturing = is_capturing()
@@ -174,7 +203,7 @@ def drop(pools: Sequence[Pool]) -> None:
                 pool._owner = None
             else:
                 pool.release()
-        if not _DESTRUCTOR_FREES and not capturing:
+        if not _DESTRUCTOR_FREES and not capturing and (between_calls or not drop_could_deadlock()):
             _free_released_pools()
     finally:
         hooks.set_recycling(recycling)
@@ -191,7 +220,7 @@ def _free_released_pools() -> None:
         for device in devices:
             _end(device, scope)
             _release(device, scope)
-    for device in tuple(_canary_devices):
+    for device in tuple(_canaries):
         place_canary(device)
 
 
@@ -217,8 +246,7 @@ def place_canary(device: int) -> None:
     previous = _C._cuda_exchangeDevice(device)
     try:
         if not hooks.has_canary(device):
-            _canary_devices.add(device)
-            pool = Pool(device, hooks.canary_functions)
+            pool = _canaries[device] = Pool(device, hooks.canary_functions)
             pool.prime(0, 1)
             pool.release()
     finally:

@@ -23,7 +23,7 @@ _open_arenas: weakref.WeakSet[CudaArena] = weakref.WeakSet()
 
 
 class CudaArena:
-    def __init__(self, arena: Arena, device: torch.device) -> None:
+    def __init__(self, arena: Arena, device: torch.device, among_threads: bool) -> None:
         self._process = 0  # Set while it is open.
         _install_hooks()
         self._arena = arena
@@ -41,6 +41,8 @@ class CudaArena:
         self._captured = caching.Pool(self._index)
         self._process = os.getpid()
         _open_arenas.add(self)
+        if among_threads:
+            caching.thread_ranks.add(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
@@ -115,6 +117,7 @@ class CudaArena:
             return
         self._process = 0
         _open_arenas.discard(self)
+        caching.thread_ranks.discard(self)
         with self._lock, torch.cuda.device(self._index):
             self._scopes.close()
             caching.drop([self._tiny, self._captured])
@@ -134,7 +137,7 @@ class CudaArena:
             self._scopes.drop_all()
             if not expect_more or self._tiny.holds_only(set()):
                 dropped, self._tiny = self._tiny, caching.Pool(self._index)
-                caching.drop([dropped])
+                caching.drop([dropped], between_calls=True)
             caching.place_canary(self._index)
 
     @contextlib.contextmanager

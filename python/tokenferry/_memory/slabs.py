@@ -129,7 +129,8 @@ class Slabs:
             return found
         # What another stream gives up can serve this one only once that stream has caught up.
         for dropped in (stream, None):
-            self._drop_idle(dropped)
+            if not caching.drop_could_deadlock():
+                self._drop_idle(dropped)
             slab = self._create(nbytes, stream)
             tensors = slab and slab.pool.tensors(0, (spec,))
             if slab and tensors:
@@ -155,7 +156,8 @@ class Slabs:
             if address := pool.prime(self._arena.slabs, size):
                 slab = self._slabs[address] = _Slab(pool, address, size, stream)
                 scattered = others - self._arena.live_bytes > _SCATTERED_BYTES
-                if self._splits and scattered and others + size > self._most_bytes:
+                grown = others + size > self._most_bytes
+                if self._splits and scattered and grown and not caching.drops_need_care():
                     self._merging = _MERGING_TURNS * len(self._slabs)
                 self._most_bytes = max(self._most_bytes, others + size)
                 return slab

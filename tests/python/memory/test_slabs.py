@@ -126,3 +126,14 @@ def test_a_steady_loop_makes_no_further_slabs(slabs):
         [slabs.tensor(((size * MIB,), (1,), torch.uint8), size * MIB, 0) for size in (448, 7, 231) * 4]
         made.append(ModelPool.made)
     assert made[0] == made[-1]
+
+
+def test_slabs_that_cannot_be_dropped_go_on_serving(slabs, monkeypatch):
+    monkeypatch.setattr(caching, "drops_need_care", lambda: True)
+    monkeypatch.setattr(caching, "drop_could_deadlock", lambda: True)
+    sizes = [size * MIB for size in (64, 256, 512, 1024)]
+    with monkeypatch.context() as patch:
+        patch.setattr(caching, "drop", lambda pools: pytest.fail("a slab was dropped"))
+        first = [slabs.tensor(((size,), (1,), torch.uint8), size, 0).address for size in sizes]
+        again = [slabs.tensor(((size,), (1,), torch.uint8), size, 0).address for size in sizes]
+    assert first == again and ModelPool.made == len(sizes)
