@@ -42,7 +42,7 @@ _release: Any = getattr(_C, "_cuda_releasePool", None)
 _empty = _C._dynamo.guards._empty_strided_cuda
 _select = hooks.select
 _canary_lock = threading.Lock()
-_canaries: dict[int, Pool] = {}  # By device.
+_canaries: dict[int, Pool] = {}  # By device. Held, so that they stay among `_own_pools`.
 _own_pools: weakref.WeakValueDictionary[PoolId, Pool] = weakref.WeakValueDictionary()
 # The open arenas of ranks whose peers are threads of this process.
 thread_ranks: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -84,6 +84,11 @@ def run_engines(threads, ranks, fn, way="default", **settings):
     return threads(ranks, run_rank)
 
 
+def held(memory):
+    use = memory.use()
+    return use.live + use.idle
+
+
 def set_mask(engine, *ranks):
     engine.mask().copy_(torch.tensor([rank in ranks for rank in range(engine.size)], dtype=torch.int32))
 

@@ -5,14 +5,9 @@ import gc
 import pytest
 import torch
 from engine_calls import Combine, Dispatch, combine, dispatch, round_trip
-from engine_cases import MIB, Case, host_barrier, new_engine, open_engine, run_engines
+from engine_cases import MIB, Case, held, host_barrier, new_engine, open_engine, run_engines
 
 BASE = Case(layout="by_expert", hidden=2048)
-
-
-def held(engine):
-    use = engine.memory.use()
-    return use.live + use.idle
 
 
 def test_outputs_and_empty_tensors_lie_in_the_arena(threads):
@@ -39,7 +34,7 @@ def test_without_an_arena_every_tensor_is_ordinary(threads):
     def run(engine):
         assert not engine.in_arena(dispatch(engine, BASE).x)
         assert not engine.in_arena(engine.empty((5,), torch.float32))
-        assert held(engine) == 0
+        assert held(engine.memory) == 0
 
     run_engines(threads, 2, run, "staged")
 
@@ -50,7 +45,7 @@ def fill_the_arena(process_group, device):
         kept = [engine.empty((MIB,), torch.uint8) for _ in range(80 if engine.rank == 0 else 1)]
         assert engine.in_arena(kept[0])
         assert engine.in_arena(kept[-1]) == (engine.rank != 0)
-        assert held(engine) <= cap
+        assert held(engine.memory) <= cap
         round_trip(engine, BASE.but(hidden=32768), memory="arena")
         kept.clear()
         received = dispatch(engine, BASE).x
@@ -85,7 +80,7 @@ def test_dropped_outputs_are_reused(threads):
         for _ in range(40):
             send.start()
             engine.synchronize()
-            sizes.append(held(engine))
+            sizes.append(held(engine.memory))
         assert sizes[-1] == sizes[4] > 0
         assert engine.native.fixed_bytes <= 256 * MIB
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from engine_calls import Dispatch, fails, round_trip
-from engine_cases import MIB, Case, host_barrier, new_engine, open_engine, patience, run_engines, stall
+from engine_cases import MIB, Case, held, host_barrier, new_engine, open_engine, patience, run_engines, stall
 
 import tokenferry
 from tokenferry import InvalidArgument, PeerLost, Timeout
@@ -17,11 +17,6 @@ from tokenferry import InvalidArgument, PeerLost, Timeout
 BASE = Case(layout="by_expert", hidden=2048)
 BOUNDED = BASE.but(capacity=64)
 CHUNK = 32 * MIB
-
-
-def held(engine):
-    use = engine.memory.use()
-    return use.live + use.idle
 
 
 def mapped_bytes():
@@ -76,7 +71,7 @@ def trim_around_a_live_tensor(process_group, device):
             round_trip(engine, BASE.but(hidden=32768), memory="arena")
             del kept, intact
             quietly(engine, engine.memory.trim)
-            assert held(engine) == 0
+            assert held(engine.memory) == 0
 
 
 @pytest.mark.parametrize("launcher", ["threads", "processes"])
@@ -229,7 +224,7 @@ def test_a_group_on_two_nodes_refuses_to_sleep_but_trims(threads):
             engine.memory.sleep()
         round_trip(engine, BASE)
         quietly(engine, engine.memory.trim)
-        assert held(engine) == 0
+        assert held(engine.memory) == 0
         round_trip(engine, BASE)
 
     run_engines(threads, 2, run, "two_nodes")
@@ -249,7 +244,7 @@ def test_a_hundred_timeouts_do_not_use_up_the_arena(threads):
         engine.native.timeout = patience(engine.device)
         host_barrier(engine.process_group)
         assert engine.in_arena(send.start().finish().x)
-        assert held(engine) <= 2 * CHUNK
+        assert held(engine.memory) <= 2 * CHUNK
 
     gc.disable()  # A failed call's outputs must not wait for the collector.
     try:

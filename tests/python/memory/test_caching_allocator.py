@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from engine_cases import held
 
 from tokenferry import ThreadRank
 from tokenferry._engine import Engine
@@ -35,11 +36,6 @@ def arena(memory):
 
 def spec(nbytes):
     return (nbytes,), (1,), torch.uint8
-
-
-def held(memory):
-    use = memory.use()
-    return use.live + use.idle
 
 
 @contextlib.contextmanager

@@ -5,11 +5,9 @@ import gc
 
 import pytest
 import torch
-
-from tokenferry._engine import Engine
+from engine_cases import MIB, held, host_barrier, new_engine, run_engines
 
 pytestmark = pytest.mark.gpu
-MIB = 1 << 20
 RISING_SIZES = [size * MIB for size in (64, 128, 256, 512)]
 
 
@@ -43,26 +41,18 @@ def is_cached(address):
     return any(0 <= address - segment["address"] < segment["total_size"] for segment in segments)
 
 
-def held(engine):
-    live, idle, _ = engine.memory.use()
-    return live + idle
-
-
 @pytest.fixture
 def on_first_of_two_threads(threads):
-    def run_rank(member, device, work):
-        with (
-            contextlib.closing(Engine(member, device=device)) as engine,
-            contextlib.closing(Engine(member, device=device)) as other,
-        ):
-            member.barrier()
-            if member.rank() == 0:
+    def run_rank(engine, work):
+        with contextlib.closing(new_engine(engine.process_group, engine.device)) as other:
+            host_barrier(engine.process_group)
+            if engine.rank == 0:
                 work(engine, other)
-            member.barrier()
+            host_barrier(engine.process_group)
 
     gc.collect()
     torch.cuda.empty_cache()
-    return lambda work: threads(2, run_rank, work)
+    return lambda work: run_engines(threads, 2, lambda engine: run_rank(engine, work))
 
 
 @pytest.mark.parametrize("action", [outgrow_slabs, outgrow_scopes, close_other_group])
@@ -72,7 +62,7 @@ def test_a_deleted_graph_is_not_freed_on_the_way_and_trim_still_returns_all(on_f
         action(engine, other)
         assert is_cached(address)
         engine.memory.trim()
-        assert held(engine) == 0
+        assert held(engine.memory) == 0
 
     on_first_of_two_threads(work)
 
@@ -80,6 +70,6 @@ def test_a_deleted_graph_is_not_freed_on_the_way_and_trim_still_returns_all(on_f
 def test_without_graphs_outgrown_slabs_merge(on_first_of_two_threads):
     def work(engine, other):
         outgrow_slabs(engine, other)
-        assert held(engine) < sum(RISING_SIZES[-2:])
+        assert held(engine.memory) < sum(RISING_SIZES[-2:])
 
     on_first_of_two_threads(work)
