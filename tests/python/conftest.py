@@ -75,11 +75,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", kinds, indirect=True)
 
 
+def pytest_itemcollected(item):
+    if "two_nodes" in item.name or "loopback" in item.fixturenames:
+        item.add_marker("nodes")
+
+
 def pytest_runtest_setup(item):
     for marker, kind in (("gpu", "cuda"), ("cpu", "cpu")):
         if item.get_closest_marker(marker) and kind not in device_types():
             pytest.skip(f"needs the {kind} backend")
-    if (item.get_closest_marker("nodes") or "two_nodes" in item.name) and why_no_network():
+    if item.get_closest_marker("nodes") and why_no_network():
         pytest.skip(why_no_network())
 
 

@@ -63,7 +63,7 @@ def test_network_benchmark_measures_every_figure(loopback):
 
 
 @pytest.mark.cpu
-def test_the_delay_reaches_every_call_of_its_benchmark():
+def test_the_delay_reaches_every_call_of_its_benchmark(loopback):
     options = ("--api", "engine", "--tokens", 4, "--delay-ms", 5, "--json")
     rows = json.loads(python(NETWORK.with_name("delay.py"), *options))["rows"]
     assert [row["op"] for row in rows] == ["dispatch", "combine"]
