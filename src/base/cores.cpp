@@ -2,7 +2,7 @@
 
 #include <sched.h>
 
-#include <fstream>
+#include "base/system_file.hpp"
 
 namespace tokenferry {
 
@@ -13,7 +13,7 @@ Cores Cores::of_this_thread() {
   for (std::size_t core = 0; core < cores.allowed.size(); ++core) cores.allowed[core] = CPU_ISSET(core, &set);
   double time = 0;
   double period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> time >> period) cores.quota = time / period;
+  if (open_system_file("/sys/fs/cgroup/cpu.max") >> time >> period) cores.quota = time / period;
   return cores;
 }
 

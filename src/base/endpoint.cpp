@@ -9,12 +9,12 @@
 
 #include <cerrno>
 #include <cstring>
-#include <fstream>
 #include <memory>
 #include <utility>
 
 #include "base/checks.hpp"
 #include "base/environment.hpp"
+#include "base/system_file.hpp"
 
 namespace tokenferry {
 namespace {
@@ -22,7 +22,7 @@ namespace {
 socklen_t length_of(int family) { return family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6); }
 
 std::string default_route_interface() {
-  std::ifstream routes("/proc/net/route");
+  std::ifstream routes = open_system_file("/proc/net/route");
   std::string interface;
   std::string destination;
   std::string rest;

@@ -12,6 +12,7 @@
 #include <string>
 
 #include "base/descriptor.hpp"
+#include "base/system_file.hpp"
 
 namespace tokenferry {
 namespace {
@@ -56,8 +57,11 @@ void close_in_children(int socket) {
 
 std::map<int, ino_t> tcp_sockets() {
   std::map<int, ino_t> sockets;
+  const std::filesystem::path folder = "/proc/self/fd";
   std::error_code unreadable;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", unreadable)) {
+  const std::filesystem::directory_iterator entries(folder, unreadable);
+  require_descriptor(folder, unreadable);
+  for (const auto& entry : entries) {
     const int descriptor = std::stoi(entry.path().filename().string());
     int protocol = 0;
     socklen_t length = sizeof(protocol);

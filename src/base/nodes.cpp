@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <fstream>
 
 #include "base/environment.hpp"
+#include "base/system_file.hpp"
 
 namespace tokenferry {
 namespace {
@@ -19,7 +19,7 @@ constexpr int kNameBytes = 48;
 MachineId machine_id() {
   MachineId id{};
   if (environment("TOKENFERRY_SIMULATE_MACHINE").copy(id.data(), id.size()) != 0) return id;
-  if (!std::ifstream("/proc/sys/kernel/random/boot_id").getline(id.data(), kNameBytes))
+  if (!open_system_file("/proc/sys/kernel/random/boot_id").getline(id.data(), kNameBytes))
     ::gethostname(id.data(), kNameBytes - 1);
   // Memory is handed over through sockets, which do not reach into another network namespace.
   struct stat space{};

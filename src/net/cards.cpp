@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <tuple>
+
+#include "base/system_file.hpp"
 
 namespace tokenferry::net {
 namespace {
@@ -33,9 +34,9 @@ Card Card::from_sysfs(const std::string& name) {
   std::error_code missing;
   Card card{name, std::filesystem::read_symlink(folder / "device", missing).filename()};
   std::string layer;
-  std::ifstream(port / "link_layer") >> layer;
+  open_system_file(port / "link_layer") >> layer;
   card.infiniband = layer == "InfiniBand";
-  std::ifstream(port / "rate") >> card.gigabits;
+  open_system_file(port / "rate") >> card.gigabits;
   return card;
 }
 

@@ -180,6 +180,8 @@ def fail_to_join(process_group, device):
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert not isinstance(caught.value, tokenferry.Timeout)
+        # A rank that cannot read which machine it is on must not pass for another machine's.
+        assert spare > 0 or "boot_id: Too many open files" in str(caught.value)
         del caught
 
 
