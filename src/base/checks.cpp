@@ -1,7 +1,6 @@
 #include "base/checks.hpp"
 
 #include <algorithm>
-#include <cerrno>
 #include <span>
 #include <system_error>
 #include <utility>
@@ -40,8 +39,7 @@ std::string shape_name(const Tensor& tensor) {
   return sizes_name(std::span(tensor.shape).first(tensor.dims));
 }
 
-void throw_errno(const char* action) {
-  const int number = errno;
+void throw_errno(const char* action, int number) {
   throw Error(number == ENOMEM ? ErrorCode::kOutOfMemory : ErrorCode::kSystem,
               text("could not ", action, ": ", std::system_category().message(number)));
 }

@@ -1,6 +1,7 @@
 // Argument checks whose messages name the operation, the argument, its value and the limit.
 #pragma once
 
+#include <cerrno>
 #include <cstdint>
 #include <initializer_list>
 #include <sstream>
@@ -29,8 +30,8 @@ std::string shape_name(const Tensor& tensor);
 const char* callers_name(const char* name);
 std::string callers_name(DType dtype);
 
-/// Throws kSystem, or kOutOfMemory, for `errno`.
-[[noreturn]] void throw_errno(const char* action);
+/// Throws kSystem, or kOutOfMemory, for an `errno` value.
+[[noreturn]] void throw_errno(const char* action, int number = errno);
 
 class Checker {
  public:

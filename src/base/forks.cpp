@@ -60,7 +60,7 @@ std::map<int, ino_t> tcp_sockets() {
   const std::filesystem::path folder = "/proc/self/fd";
   std::error_code unreadable;
   const std::filesystem::directory_iterator entries(folder, unreadable);
-  require_descriptor(folder, unreadable);
+  require_descriptor(folder, unreadable.value());
   for (const auto& entry : entries) {
     const int descriptor = std::stoi(entry.path().filename().string());
     int protocol = 0;

@@ -8,6 +8,7 @@
 
 #include "base/checks.hpp"
 #include "base/cores.hpp"
+#include "ranks.hpp"
 #include "tokenferry/group.hpp"
 #include "wire/version.hpp"
 
@@ -108,13 +109,8 @@ TEST(Joining, AnotherProtocolIsRefused) {
     std::memcpy(&other[1], &version, sizeof(version));
     return std::vector{own, other};
   };
-  try {
-    const Group group(options);
-    FAIL();
-  } catch (const Error& error) {
-    EXPECT_EQ(error.code(), ErrorCode::kMismatch);
-    EXPECT_NE(std::string(error.what()).find("rank 1 runs another version"), std::string::npos);
-  }
+  const std::string message = testing::error_of([&] { const Group group(options); }, ErrorCode::kMismatch);
+  EXPECT_NE(message.find("rank 1 runs another version"), std::string::npos);
 }
 
 }  // namespace

@@ -94,16 +94,6 @@ TEST(ExtraTransfers, FetchesFollowEachWrite) {
   });
 }
 
-std::string error_of(const std::function<void()>& call, ErrorCode code) {
-  try {
-    call();
-  } catch (const Error& error) {
-    EXPECT_EQ(error.code(), code) << error.what();
-    return error.what();
-  }
-  return "no error";
-}
-
 Tensor output(Group& group, DType dtype, std::initializer_list<std::int64_t> shape) {
   return poisoned(group, Tensor::dense(nullptr, dtype, shape, group.device()), false);
 }

@@ -99,6 +99,16 @@ void run_ranks(int ranks, const std::function<void(GroupOptions)>& body) {
     threads.emplace_back([&, rank] { run_rank(rank, ranks, all_gathers[rank], body); });
 }
 
+std::string error_of(const std::function<void()>& call, ErrorCode code) {
+  try {
+    call();
+  } catch (const Error& error) {
+    EXPECT_EQ(error.code(), code) << error.what();
+    return error.what();
+  }
+  return "no error";
+}
+
 Stream own_stream() {
 #ifdef TOKENFERRY_WITH_CUDA
   if (test_device() != kCpu) return cudaStreamPerThread;

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "tokenferry/group.hpp"
@@ -14,6 +15,9 @@ int test_device();
 
 /// Calls `body` once per rank, with the options of a group that it may change before joining.
 void run_ranks(int ranks, const std::function<void(GroupOptions)>& body);
+
+/// The message of the error that `call` throws, which must have this code, or "no error".
+std::string error_of(const std::function<void()>& call, ErrorCode code);
 
 /// The calling thread's own stream.
 Stream own_stream();

@@ -9,8 +9,9 @@
 #include "base/forks.hpp"
 #include "base/nodes.hpp"
 #include "net/cards.hpp"
+#include "ranks.hpp"
 
-namespace tokenferry {
+namespace tokenferry::testing {
 namespace {
 
 std::string error_without_descriptors(const std::function<void()>& read) {
@@ -18,12 +19,7 @@ std::string error_without_descriptors(const std::function<void()>& read) {
   ::getrlimit(RLIMIT_NOFILE, &limits);
   const rlimit none{0, limits.rlim_max};
   ::setrlimit(RLIMIT_NOFILE, &none);
-  std::string message;
-  try {
-    read();
-  } catch (const Error& error) {
-    message = error.what();
-  }
+  std::string message = error_of(read, ErrorCode::kSystem);
   ::setrlimit(RLIMIT_NOFILE, &limits);
   return message;
 }
@@ -39,4 +35,4 @@ TEST(SystemFileTest, AWantOfDescriptorsIsNotTakenForAMissingFile) {
 }
 
 }  // namespace
-}  // namespace tokenferry
+}  // namespace tokenferry::testing
