@@ -15,6 +15,10 @@ namespace tokenferry::testing {
 namespace {
 
 std::string error_without_descriptors(const std::function<void()>& read) {
+  // UBSan needs a pipe the first time that it checks a type, so it must meet the streams and the error first.
+  read();
+  error_of([] { require_descriptor("a file", EMFILE); }, ErrorCode::kSystem);
+
   rlimit limits{};
   ::getrlimit(RLIMIT_NOFILE, &limits);
   const rlimit none{0, limits.rlim_max};
