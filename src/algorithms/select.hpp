@@ -34,9 +34,9 @@ struct Thresholds {
   /// larger, but need neither the counts before them nor a fence behind them. That pays up to 8 FP8 rows.
   int64_t tagged_dispatch_bytes = 56 << 10;
   /// The same for a combine whose rows would have to be copied anyway, and for one whose rows lie in the
-  /// arena: 8 BF16 rows.
+  /// arena: 8 and 4 BF16 rows. The by-expert layout gets half.
   int64_t tagged_combine_bytes = 112 << 10;
-  int64_t tagged_arena_bytes = 112 << 10;
+  int64_t tagged_arena_bytes = 56 << 10;
 };
 
 /// What the host knows beside the call itself.
@@ -55,6 +55,13 @@ struct Circumstances {
 /// that some rank cannot take part, all fall back from kLowLatency to kThroughput, or from kBuffered to
 /// kInternode. A split or mailbox call never does.
 Algorithm select_algorithm(Call& call, const Thresholds& thresholds, const Circumstances& known);
+
+/// Whether the words of a row's scales lie apart in a dispatch's output.
+inline bool scatters_scales(const Call& call) {
+  const ScaleLayout& scales = call.header.target.scales;
+  return scales.first != 0 && call.dispatch.format.scale_bytes == 4 && scales.step != 4 &&
+         call.header.fingerprint.scale_count != 1;
+}
 
 /// The tokens that have a record in a slot of the mailbox.
 inline int64_t mailbox_tokens(const Call& call) {

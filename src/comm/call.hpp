@@ -119,6 +119,22 @@ struct Call : GroupView, PlanView, TransferArguments {
   GatherArguments gather;
 };
 
+/// What selects a low-latency kernel. Each holds only the code that its calls can run, since one that holds all
+/// takes a microsecond longer.
+struct LowLatencyKind {
+  Half half;
+  Offer first_way;
+  bool by_expert;
+  bool partial_sums;
+  Encoding encoding;
+
+  static LowLatencyKind of(const Call& call) {
+    const LowLatency& args = call.low_latency;
+    return {static_cast<Half>(call.half), args.offers.first(), args.by_expert != 0,
+            call.combine.order.partial_sums, call.dispatch.format.encoding};
+  }
+};
+
 /// Across nodes, the call that plans a dispatch with exact sizes also sends its rows.
 TF_SHARED bool plans_and_sends(const Call& call) {
   return call.header.fingerprint.operation == kPlan && call.row_bytes != 0;

@@ -177,7 +177,7 @@ struct Exchange {
       TF_ROLLED
       for (int block = m.thread() % kWidth; rank != call.rank && block < peers[rank].blocks && !failed;
            block += kWidth) {
-        const uint64_t* flag = at<uint64_t>(call.base, call.region.done) + rank * kMaxBlocks + block;
+        const uint64_t* flag = at<uint64_t>(call.base, call.region.done) + block * call.ranks + rank;
         failed =
             wait_for<Machine>(call, {flag, stamp(epoch), rank, kCompletion, false, 0}) != Waited::kReached;
       }
@@ -220,7 +220,7 @@ struct Exchange {
     for (int rank = spare_thread(); succeeded && closing && rank < call.ranks; rank += m.threads()) {
       if (rank == call.rank || !present(rank)) continue;
       Machine::release_fence();
-      Machine::store_flag(at<uint64_t>(base(rank), call.region.done) + call.rank * kMaxBlocks + m.block(),
+      Machine::store_flag(at<uint64_t>(base(rank), call.region.done) + m.block() * call.ranks + call.rank,
                           stamp(epoch));
       Machine::ring(control_of(base(rank)));
     }

@@ -18,6 +18,8 @@ inline constexpr uint32_t kNvfp4ChunkVectors = 2 * 32;
 inline constexpr uint32_t kChunkPackets = 4 * 32;
 /// In a dispatch, a lane adds a packet with a word of scales.
 inline constexpr uint32_t kDispatchChunkPackets = kChunkPackets + 32;
+/// The least that crosses a link is a sector of 32 bytes.
+inline constexpr uint32_t kSectorWords = 8;
 /// In a split combine, a warp copies a part of a row at a time.
 inline constexpr uint32_t kPartVectors = 8 * 32;
 /// In a call that is not split, a lane stands for each rank.
@@ -49,6 +51,7 @@ struct Offers {
     return {offers | blocks << kBlocksShift | greater(tokens, 1U) << kTokensShift};
   }
   [[nodiscard]] TF_SHARED bool has(Offer offer) const { return (bits & offer) != 0; }
+  [[nodiscard]] Offer first() const { return has(kSendsPackets) ? kSendsPackets : has(kReachable) ? kReachable : kPushes; }
   [[nodiscard]] TF_SHARED uint32_t blocks() const { return bits >> kBlocksShift & 0xFFFU; }
   [[nodiscard]] TF_SHARED uint32_t tokens() const { return bits >> kTokensShift; }
 };
@@ -128,6 +131,9 @@ struct LowLatencyDispatch {
   uint32_t extra_experts;
   uint32_t choices_at;
   uint32_t bodies_at;
+  /// If not 0, senders write this rank's scales row by row to its staging area, this many bytes apart.
+  uint32_t landing_step;
+  Extent landing_sectors;
 };
 
 /// The part of a block's slice of the rows that a combine pushes at a time.
@@ -173,7 +179,8 @@ struct alignas(64) LowLatency {
   std::byte* base;
   const uint64_t* bases;
   const uint32_t* mask;
-  int64_t packets;
+  int64_t packets
+;
   uint32_t packet_slot_bytes;
   uint32_t rows_offset;  // In a slot of the packet buffer.
   uint32_t rank;
@@ -181,7 +188,6 @@ struct alignas(64) LowLatency {
   uint32_t tokens;
   uint32_t top_k;
   Offers offers;
-  std::uint8_t split;
   std::uint8_t by_expert;
   std::uint8_t follows_balancing;
   std::uint8_t has_extras;  // Statistics, or unused rows to fill.

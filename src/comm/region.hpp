@@ -85,7 +85,7 @@ struct Region {
   int64_t gave_up;  // Flags [kCallSlots][ranks]
   int64_t posted;   // Flags [ranks]
   int64_t served;   // Flags [ranks]
-  int64_t done;     // Flags [ranks][kMaxBlocks]
+  int64_t done;     // Flags [kMaxBlocks][ranks]
   int64_t headers;  // Header [kCallSlots][ranks]
   int64_t counts;   // int32 [kCallSlots][ranks][experts + ranks]
   int64_t counts_slot_bytes;

@@ -19,13 +19,14 @@ using Vector = cuda::Words<4>;
 
 struct Machine : cuda::Machine {
   using cuda::Machine::Machine;
-  /// Waiting for all arguments first would cost these kernels more than it saves; see `fetch_arguments`.
+  /// Waiting for all arguments first would cost these kernels more than it saves.
   TF_DEVICE static void await_earlier_work(const Call& /*call*/) { ptx::await_earlier_grids(); }
 };
 
 /// The last warp of a block deals with headers and fences, so that the others need not wait for them.
 inline constexpr uint32_t kWarps = kLowLatencyThreads / 32;
 inline constexpr uint32_t kSignalWarp = kWarps - 1;
+inline constexpr uint32_t kWorkers = 32 * kSignalWarp;
 
 TF_DEVICE uint32_t thread() { return threadIdx.x; }
 TF_DEVICE uint32_t lane() { return threadIdx.x % 32; }
@@ -37,15 +38,6 @@ TF_DEVICE uint32_t blocks() { return gridDim.x; }
 // signal warp is the last of the planners.
 TF_DEVICE uint32_t row_warp() { return warp() * blocks() + block(); }
 TF_DEVICE uint32_t planner() { return ((thread() + 32) ^ (kLowLatencyThreads - 32)) % kLowLatencyThreads; }
-
-/// The constant cache fetches one line of arguments after the other, and in a graph each comes from memory.
-/// So a warp brings all of them to L2 at once, and does not wait for them.
-TF_DEVICE void fetch_arguments(const Call& call) {
-  constexpr uint32_t kLineBytes = 64;
-  const uint32_t line = thread() - kLowLatencyThreads / 2;
-  if (line < sizeof(Call) / kLineBytes)
-    ptx::touch(reinterpret_cast<const std::byte*>(&call) + line * kLineBytes);
-}
 
 template <class T>
 TF_DEVICE T* in_shared(uint32_t offset) {

@@ -8,26 +8,23 @@
 
 namespace tokenferry::low_latency {
 
-template <bool kByExpert, bool kPartialSums>
-[[nodiscard]] TF_DEVICE bool combine_whole(const Call& call) {
-  const Offers offers = call.low_latency.offers;
-  Machine::await_earlier_work(call);
-  if (offers.has(kSendsPackets) && PacketCombine<kByExpert, kPartialSums>(call).run()) return true;
-  release_earlier_work();
-  return (offers.has(kReachable) && combine_directly<kByExpert, kPartialSums>(call)) ||
-         (offers.has(kPushes) && PushedCombine<kByExpert, kPartialSums>(call).run());
-}
-
 /// Returns false if the block falls back.
+template <Half kHalf, bool kByExpert, bool kPartialSums, Offer kFirstWay>
 [[nodiscard]] TF_DEVICE bool combine(const Call& call) {
-  const LowLatency& args = call.low_latency;
-  if ((args.split | args.by_expert) == 0) return combine_whole<false, false>(call);
-  const bool partial_sums = args.combine.order.partial_sums;
-  if (args.split == 0)
-    return partial_sums ? combine_whole<true, true>(call) : combine_whole<true, false>(call);
-  if (call.half == kSend) return return_to_mailboxes(call);
-  if (args.by_expert == 0) return sum_mailbox<false, false>(call);
-  return partial_sums ? sum_mailbox<true, true>(call) : sum_mailbox<true, false>(call);
+  if constexpr (kHalf == kSend) {
+    return return_to_mailboxes(call);
+  } else if constexpr (kHalf == kReceive) {
+    return sum_mailbox<kByExpert, kPartialSums>(call);
+  } else {
+    const auto tries = [&](Offer way) {
+      return way == kFirstWay || (way > kFirstWay && call.low_latency.offers.has(way));
+    };
+    Machine::await_earlier_work(call);
+    if (tries(kSendsPackets) && PacketCombine<kByExpert, kPartialSums>(call).run()) return true;
+    release_earlier_work();
+    return (tries(kReachable) && combine_directly<kByExpert, kPartialSums>(call)) ||
+           (tries(kPushes) && PushedCombine<kByExpert, kPartialSums>(call).run());
+  }
 }
 
 }  // namespace tokenferry::low_latency

@@ -6,38 +6,37 @@
 
 namespace tokenferry::low_latency {
 
-/// Counts that each rank has posted.
+/// Where a block keeps what each rank has posted, as in the body of a message. A masked rank's is zero.
 class PostedCounts {
  public:
   TF_DEVICE explicit PostedCounts(const LowLatency& args) : args_(args) {}
 
-  // The caller fills these in; they lie as in the body of a message. Those of a masked rank are zero.
   [[nodiscard]] TF_DEVICE uint32_t* body(uint32_t rank) const {
     return in_shared<uint32_t>(args_.dispatch.bodies_at) + 3 * args_.dispatch.body_packets.size * rank;
   }
   [[nodiscard]] TF_DEVICE Target& target(uint32_t rank) const {
     return *reinterpret_cast<Target*>(body(rank));
   }
+  /// No sum of these overflows 16 bits.
   [[nodiscard]] TF_DEVICE std::uint16_t* of(uint32_t source) const {
     return reinterpret_cast<std::uint16_t*>(body(source) + 3 * kTargetPackets);
   }
+  [[nodiscard]] TF_DEVICE uint32_t token_limit(uint32_t rank) const { return target(rank).token_limit; }
+  [[nodiscard]] TF_DEVICE uint32_t row_limit(uint32_t rank) const { return target(rank).row_limit; }
 
-  /// Between two barriers, all threads sum over the sources. Returns whether the thread found a rank without
-  /// room for its tokens, or an expert whose rows exceed the stride.
-  [[nodiscard]] TF_DEVICE bool accumulate() const {
-    bool overflows = false;
-    TF_ROLLED
-    for (uint32_t bin = planner(); bin < args_.experts + args_.ranks; bin += kLowLatencyThreads) {
-      const bool of_rank = bin >= args_.experts;
-      const uint32_t rank = of_rank ? bin - args_.experts : 0;
-      const uint32_t room = !of_rank                   ? args_.expert_stride - 1
-                            : links()[rank] != nullptr ? token_limit(rank)
-                                                       : ~0U - 1;
-      const uint32_t rows = accumulate(bin);
-      overflows |= (of_rank ? rows : greater(rows, 1U) - 1) > room;
-    }
-    return overflows;
+  [[nodiscard]] TF_DEVICE bool lacks_room(uint32_t rank, uint32_t tokens) const {
+    return (links()[rank] != nullptr) & (tokens > token_limit(rank));
   }
+
+ protected:
+  const LowLatency& args_;
+};
+
+/// For a receiver, which places the rows of all ranks. The caller fills in, for each source and one more,
+/// what the ranks before it sent.
+class RunningCounts : public PostedCounts {
+ public:
+  using PostedCounts::PostedCounts;
 
   /// What the ranks before `source` sent to a bin.
   [[nodiscard]] TF_DEVICE uint32_t before(uint32_t source, uint32_t bin) const { return of(source)[bin]; }
@@ -45,29 +44,41 @@ class PostedCounts {
     return before(source + 1, bin) - before(source, bin);
   }
   [[nodiscard]] TF_DEVICE uint32_t total(uint32_t bin) const { return before(args_.ranks, bin); }
-  [[nodiscard]] TF_DEVICE uint32_t token_limit(uint32_t rank) const { return target(rank).token_limit; }
-  [[nodiscard]] TF_DEVICE uint32_t row_limit(uint32_t rank) const { return target(rank).row_limit; }
+};
 
- private:
-  /// Replaces a bin's counts with the sums of those before them, and adds its total. None overflows 16 bits.
-  [[nodiscard]] TF_DEVICE uint32_t accumulate(uint32_t bin) const {
-    constexpr uint32_t kBatch = 8;
-    uint32_t sum = 0;
-    uint32_t first = 0;
-    TF_ROLLED
-    do {
-      uint32_t counts[kBatch];
-      for (uint32_t i = 0; i < kBatch; ++i) counts[i] = first + i < args_.ranks ? of(first + i)[bin] : 0;
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        if (first + i < args_.ranks) of(first + i)[bin] = sum;
-        sum += counts[i];
-      }
-    } while ((first += kBatch) < args_.ranks);
-    of(args_.ranks)[bin] = sum;
-    return sum;
+/// For a sender, which needs only the totals and its own places soon. Those are summed as packets arrive.
+class SummedCounts : public PostedCounts {
+ public:
+  using PostedCounts::PostedCounts;
+
+  /// Files packet `index` of a body.
+  TF_DEVICE void add(uint32_t source, uint32_t index, const Packet& packet) const {
+    for (uint32_t word = 0; word < 3; ++word) body(source)[3 * index + word] = packet.word[word];
+    if (index < kTargetPackets) return;
+    uint32_t* totals = sums() + 3 * (index - kTargetPackets);
+    for (uint32_t word = 0; word < 3; ++word) {
+      atomicAdd(totals + word, packet.word[word]);
+      atomicAdd(totals + args_.dispatch.bins / 2 + word, source < args_.rank ? packet.word[word] : 0);
+    }
   }
 
-  const LowLatency& args_;
+  [[nodiscard]] TF_DEVICE uint32_t before(uint32_t source, uint32_t bin) const {
+    if (source == args_.rank) return total(args_.dispatch.bins + bin);
+    uint32_t sum = 0;
+    TF_BY_FOUR
+    for (uint32_t earlier = 0; earlier < source; ++earlier) sum += sent(earlier, bin);
+    return sum;
+  }
+  [[nodiscard]] TF_DEVICE uint32_t sent(uint32_t source, uint32_t bin) const { return of(source)[bin]; }
+  [[nodiscard]] TF_DEVICE uint32_t total(uint32_t bin) const {
+    return reinterpret_cast<const std::uint16_t*>(sums())[bin];
+  }
+
+ private:
+  /// They take the place of one more word of each bitmap, and are cleared with those.
+  [[nodiscard]] TF_DEVICE uint32_t* sums() const {
+    return Routes::bitmaps() + args_.dispatch.bitmap_words * args_.dispatch.bins;
+  }
 };
 
 /// The same counts, where Routes has marked the tokens of all ranks, 64 at most.
@@ -100,15 +111,20 @@ class MarkedCounts {
   const LowLatency& args_;
 };
 
-/// Where rows go, from either kind of counts.
+/// Where rows go, from any kind of counts.
 template <class Sent>
 class Counts : public Sent {
  public:
   TF_DEVICE explicit Counts(const Call& call)
       : Sent(call.low_latency), call_(call), args_(call.low_latency) {}
 
-  /// Between two barriers, all threads place the groups of a by-expert layout that has no stride. Returns
-  /// whether the thread found a rank without room for its rows.
+  /// Whether the groups of a by-expert layout need `place_groups`. A stride has room if every rank's tokens fit
+  /// its share.
+  [[nodiscard]] TF_DEVICE bool needs_placing() const {
+    return state().max_tokens * args_.ranks > args_.expert_stride;
+  }
+
+  /// Between two barriers, all threads place those groups. Returns whether the thread found one without room.
   [[nodiscard]] TF_DEVICE bool place_groups() const {
     bool overflows = false;
     TF_ROLLED
@@ -118,7 +134,9 @@ class Counts : public Sent {
         const uint32_t rows = real ? this->total(expert) : 0;
         const uint32_t first = scan_lanes(padded(rows), end);
         if (real) state().first_rows[expert] = first;
-        overflows |= (rows != 0) & (first + rows > this->row_limit(rank)) & (links()[rank] != nullptr);
+        overflows |= args_.expert_stride != 0
+                         ? rows > args_.expert_stride
+                         : (rows != 0) & (first + rows > this->row_limit(rank)) & (links()[rank] != nullptr);
       });
     }
     return overflows;
@@ -165,15 +183,5 @@ class Counts : public Sent {
   const Call& call_;
   const LowLatency& args_;
 };
-
-/// After the barrier that follows posted counts, all threads place the rows. Returns whether the thread found
-/// no room for some. A barrier must follow.
-template <bool kByExpert>
-[[nodiscard]] TF_DEVICE bool place_rows(const LowLatency& args, const Counts<PostedCounts>& counts) {
-  const bool overflows = counts.accumulate();
-  if (!kByExpert || args.expert_stride != 0) return overflows;
-  __syncthreads();
-  return overflows | counts.place_groups();
-}
 
 }  // namespace tokenferry::low_latency

@@ -23,7 +23,8 @@ struct TokenDelivery {
   [[nodiscard]] TF_DEVICE bool here() const { return local_expert != kNone; }
 
   /// For a column that chose the rank.
-  TF_DEVICE void place_choice(const Counts<PostedCounts>& counts, uint32_t expert, uint32_t first_expert,
+  template <class Sent>
+  TF_DEVICE void place_choice(const Counts<Sent>& counts, uint32_t expert, uint32_t first_expert,
                               uint32_t ordinal) {
     local_expert = expert - first_expert;
     if (kByExpert) expert_row = counts.expert_base(source, expert, first_expert) + ordinal;

@@ -31,8 +31,11 @@ template <bool kByExpert, bool kPartialSums>
   __syncthreads();
   Exit exit(call);
   exit.count();
-  if (warp() == 0) ending.swap_flags(0, kCompletion);
-  if (warp() == 1) ending.check_peers_stayed();
+  if (thread() < 32) {
+    ending.swap_flags(0, kCompletion);
+  } else if (thread() < 64) {
+    ending.check_peers_stayed();
+  }
   terms.count_crossed_bytes();
   exit.finish(ending.epoch(), ending.failed);
   return true;

@@ -7,6 +7,7 @@
 #include "algorithms/low_latency/delivery.cuh"
 #include "algorithms/low_latency/own_rows.cuh"
 #include "algorithms/low_latency/plan_writer.cuh"
+#include "algorithms/throughput/arrange_scales.hpp"
 
 namespace tokenferry::low_latency {
 
@@ -15,7 +16,7 @@ class DirectDispatch {
  public:
   /// Returns false if the block must try the next way.
   [[nodiscard]] TF_DEVICE static bool run(const Call& call) {
-    Routes(call.low_latency).clear(call.low_latency.dispatch.bitmap_words);
+    Routes(call.low_latency).clear(call.low_latency.dispatch.bitmap_words + 1);
     Machine::await_earlier_work(call);
     release_earlier_work();
     return DirectDispatch(call).transfer();
@@ -37,18 +38,25 @@ class DirectDispatch {
   [[nodiscard]] TF_DEVICE bool transfer() {
     if (warp() == kSignalWarp) {
       if (peers_.posts_header(kReachable)) peers_.post_header(global_scale_bits<kEncoding>(call_));
-      if (posts_ready()) post_target();
+      if (block() == blocks() / 2) post_target<0, kTargetPackets - 1>();
+      // After `release_earlier_work`, the last packet also says that peers may write this rank's outputs.
+      if (posts_ready()) post_target<kTargetPackets - 1, kTargetPackets>();
       peers_.prefetch_flags();
     }
     bool unusual = routes_.template mark_own<kByExpert>([&] { rows_.start(); });
     peers_.store_links();
-    unusual = __syncthreads_or(unusual) != 0;
+    // The others need not wait for the signal warp's fence, unless it has choices too.
+    const bool all_plan = (routes_.size() > kWorkers) | (layout_.checks_layout != 0);
+    if (all_plan | (warp() != kSignalWarp)) unusual = ptx::sync_some_threads(all_plan ? kLowLatencyThreads : kWorkers, unusual);
     if (TF_RARELY(layout_.checks_layout != 0)) unusual |= differs_from_given_layout(call_);
     if (planner() * kCountsPerPacket < layout_.bins) post_counts(unusual);
     Chunk first{};
     if (rows_.more()) first = rows_.convert();
     if (TF_RARELY(!peers_.agree(gather_bodies()))) return peers_.end_if_failed();
-    if (TF_RARELY(!peers_.agree(place_rows<kByExpert>(args_, counts_)))) return false;
+    const uint32_t rank = peers_.lane_rank();
+    if (TF_RARELY(__any_sync(kAllLanes, counts_.lacks_room(rank, counts_.total(counts_.bin_of_rank(rank))))))
+      return false;
+    if (kByExpert && counts_.needs_placing() && TF_RARELY(!peers_.agree(counts_.place_groups()))) return false;
 
     Machine::let_next_start();
     if (TF_RARELY(args_.streams != 0)) {
@@ -59,7 +67,7 @@ class DirectDispatch {
     write_entries();
     __syncthreads();
     Exit exit(call_);
-    const PlanWriter<kByExpert, PostedCounts> writer(call_, peers_.epoch());
+    const PlanWriter<kByExpert, SummedCounts> writer(call_, peers_.epoch());
     exit.count();
     if (warp() == 0) {
       peers_.swap_flags(0, kCompletion);
@@ -67,6 +75,7 @@ class DirectDispatch {
       writer.run(4, (routes_.size() + 31) / 32,
                  [&](uint32_t job) { routes_.write_own_to_plan(call_, 32 * job + lane()); });
     }
+    if (TF_RARELY(layout_.landing_step != 0)) arrange_scales();
     writer.do_extras(kByExpert);
     exit.finish(peers_.epoch(), peers_.failed);
     return true;
@@ -76,13 +85,18 @@ class DirectDispatch {
     return __syncthreads_or(Routes(call.low_latency).differs_from(call.planning.layout, call.by_ranks)) != 0;
   }
 
-  /// It follows `release_earlier_work`, so it also says that peers may write this rank's outputs.
+  template <uint32_t kFirst, uint32_t kEnd>
   TF_DEVICE void post_target() const {
-    const auto* words = reinterpret_cast<const uint32_t*>(&call_.header.target);
-    const auto word = [&](uint32_t index) { return index < sizeof(Target) / 4 ? words[index] : 0; };
+    Target target = call_.header.target;
+    if (layout_.landing_step != 0) {
+      target.scales = {call_.region.staging, layout_.landing_step, 4, 0};
+      target.swizzled = 0;
+    }
+    const auto words = same_bits<cuda::Words<sizeof(Target) / 4>>(target);
+    const auto word = [&](uint32_t index) { return index < sizeof(Target) / 4 ? words.word[index] : 0; };
     if (!has_bit(peers_.linked(), lane())) return;
     Packet* to = peers_.message(peers_.base(), args_.rank)->body;
-    for (uint32_t i = 0; i < kTargetPackets; ++i)
+    for (uint32_t i = kFirst; i < kEnd; ++i)
       ptx::store_packet(to + i, {{word(3 * i), word(3 * i + 1), word(3 * i + 2)}, peers_.tag()});
   }
 
@@ -117,10 +131,10 @@ class DirectDispatch {
         atomicMax(&state().max_tokens, got.offers.tokens());
         state().blocks[source] = got.offers.blocks();
       }
-      if (index >= size) continue;
-      for (uint32_t word = 0; word < 3; ++word) counts_.body(0)[3 * index + word] = got.packet.word[word];
+      if (index < size) counts_.add(source, within, got.packet);
     }
-    ptx::fence_acquire_sys();
+    // It empties L1, so warps that have received nothing leave it out.
+    if ((thread() & ~31U) < size) ptx::fence_acquire_sys();
     return objects;
   }
 
@@ -168,12 +182,35 @@ class DirectDispatch {
     }
   }
 
+  /// Column-major and swizzled scales would cross a link a word at a time, so many land row by row. Once all
+  /// blocks of all ranks are done, a warp moves a sector of each row of a group to its place.
+  TF_DEVICE void arrange_scales() {
+    peers_.await_all_flags(kCompletion);
+    if (!peers_.agree(false)) return;
+    const Extent& sectors = layout_.landing_sectors;
+    const uint32_t tokens = counts_.total(counts_.bin_of_rank(args_.rank));
+    const uint32_t groups = kByExpert ? args_.local_experts : (tokens + 31) / 32;
+    TF_ROLLED
+    for (uint32_t task = row_warp(); sectors.quotient(task) < groups; task += kWarps * blocks()) {
+      const uint32_t group = sectors.quotient(task);
+      const uint32_t word = kSectorWords * sectors.remainder(task);
+      const uint32_t first = kByExpert ? counts_.first_row(args_.first_expert + group, args_.first_expert) : 32 * group;
+      const uint32_t end = kByExpert ? first + counts_.total(args_.first_expert + group) : lesser(first + 32, tokens);
+      TF_ROLLED
+      for (uint32_t row = first + lane(); row < end; row += 32) {
+        const Place to = Place::in_output(args_.base, call_.header.target, row, kByExpert ? group : 0);
+        arrange_words<kSectorWords / 4>(advanced(args_.base + call_.region.staging + 4 * word, row, layout_.landing_step),
+                                        advanced(to.scales, word, to.scale_step), to.scale_step, layout_.scale_words - word);
+      }
+    }
+  }
+
   const Call& call_;
   const LowLatency& args_;
   const LowLatencyDispatch& layout_;
   Handshake peers_;
   const Routes routes_;
-  const Counts<PostedCounts> counts_;
+  const Counts<SummedCounts> counts_;
   OwnRows<kEncoding> rows_;
 };
 

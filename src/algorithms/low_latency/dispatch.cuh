@@ -7,21 +7,21 @@
 
 namespace tokenferry::low_latency {
 
-template <Encoding kEncoding, bool kByExpert>
-[[nodiscard]] TF_DEVICE bool dispatch_whole(const Call& call) {
-  const Offers offers = call.low_latency.offers;
-  return (offers.has(kSendsPackets) && PacketDispatch<kEncoding, kByExpert>::run(call)) ||
-         (offers.has(kReachable) && DirectDispatch<kEncoding, kByExpert>::run(call));
-}
+/// Not inlined, or its arguments would be fetched before all others.
+TF_DEVICE_COLD inline bool is_void_cold(const Call& call) { return is_void<Machine>(call); }
 
-/// Returns false if the block falls back.
-template <Encoding kEncoding>
+/// Returns false if the block falls back. Only a whole call has a kernel for each layout.
+template <Encoding kEncoding, Half kHalf, bool kByExpert>
 [[nodiscard]] TF_DEVICE bool dispatch(const Call& call) {
-  const LowLatency& args = call.low_latency;
-  if (args.split == 0)
-    return args.by_expert == 0 ? dispatch_whole<kEncoding, false>(call)
-                               : dispatch_whole<kEncoding, true>(call);
-  return call.half == kSend ? send_to_mailbox<kEncoding>(call) : receive_from_mailboxes(call);
+  if constexpr (kHalf == kSend) {
+    return send_to_mailbox<kEncoding>(call);
+  } else if constexpr (kHalf == kReceive) {
+    return receive_from_mailboxes(call);
+  } else {
+    const Offers offers = call.low_latency.offers;
+    return (offers.has(kSendsPackets) && PacketDispatch<kEncoding, kByExpert>::run(call)) ||
+           (offers.has(kReachable) && DirectDispatch<kEncoding, kByExpert>::run(call));
+  }
 }
 
 }  // namespace tokenferry::low_latency

@@ -129,7 +129,8 @@ class Handshake {
                                            const Packet* place, Expects expects) {
     const uint32_t ranks = linked();
     const uint32_t wanted = digest(ranks) ^ agreed;
-    const Packet* header_place = &message(args.base, source)->header;
+    const Packet* header_place = ptx::settled(&message(args.base, source)->header);
+    place = ptx::settled(place);
     Received got{ranks != 0, {0}, {}};
     if (!has_bit(ranks, source)) return got;
     TF_ROLLED
@@ -147,21 +148,26 @@ class Handshake {
     }
   }
 
-  /// A thread loads `packets` together until all have this call's tag. It leaves those that have it already.
-  template <uint32_t kCount, class Place, class Peer>
-  TF_DEVICE void await_all(Packet (&packets)[kCount], Place place, Peer peer) {
+  /// A thread loads the `packets` that are `wanted` together, until all have this call's tag. The others are
+  /// zero.
+  template <uint32_t kCount, class Wanted, class Place, class Peer>
+  TF_DEVICE void await_all(Packet (&packets)[kCount], Wanted wanted, Place place, Peer peer) {
+    // After a long wait it starts afresh, so that no packet takes registers during that call.
     TF_ROLLED
-    for (int tries = Machine::kSpins;; --tries) {
-      uint32_t missing = 0;
-      for (uint32_t i = 0; i < kCount; ++i) {
-        if (packets[i].tag != tag()) packets[i] = ptx::load_packet(place(i));
+    for (;;) {
+      for (uint32_t i = 0; i < kCount; ++i) packets[i] = {{}, tag() + (wanted(i) & !failed ? 1 : 0)};
+      TF_ROLLED
+      for (int tries = 0; tries < Machine::kSpins; ++tries) {
+        uint32_t missing = 0;
+        for (uint32_t i = 0; i < kCount; ++i) {
+          if (packets[i].tag != tag()) packets[i] = ptx::load_packet(place(i));
+        }
+        for (const Packet& packet : packets) missing |= packet.tag ^ tag();
+        if (!TF_RARELY(missing != 0)) return;
       }
-      for (const Packet& packet : packets) missing |= packet.tag ^ tag();
-      if (missing == 0) return;
-      if (!TF_RARELY(tries <= 0)) continue;
       uint32_t late = 0;
       for (uint32_t i = 1; i < kCount; ++i) late = packets[i].tag != tag() ? i : late;
-      if (!await_long(place(late), peer(late), kTransfer, false)) return;
+      await_long(place(late), peer(late), kTransfer, false);
     }
   }
 
@@ -178,25 +184,15 @@ class Handshake {
   /// blocks of the same number have. The end of the grid then stands for all blocks. A rank may have more
   /// blocks than this one, as the block's state says.
   TF_DEVICE void swap_flags(uint32_t steps, Phase phase) {
-    if (has_bit(linked(), lane())) {
-      const uint64_t wanted = stamp(epoch(), steps);
-      uint64_t* theirs = done_flag(base(), args.rank, block());
-      const uint32_t their_blocks = state().blocks[lane()];
-      Machine::release_fence();
-      ptx::store_flag_if(true, theirs, wanted);
-      TF_ROLLED
-      for (uint32_t awaited = block(), tries = 0; awaited < their_blocks && !failed; ++tries) {
-        const uint64_t* own = done_flag(args.base, lane(), awaited);
-        if (reached(ptx::load_flag(own), wanted)) {
-          awaited += blocks();
-        } else if (TF_RARELY(tries >= Machine::kSpins)) {
-          failed = !flag_came(call, own, wanted, lane(), phase);
-        }
-      }
-      ptx::fence_acquire_sys();
-    }
-    __syncwarp();
+    const Flags awaited = flags_of(steps, block());
+    uint64_t* theirs = ptx::settled(done_flag(base(), args.rank, block()));
+    Machine::release_fence();
+    ptx::store_flag_if(awaited.end != 0, theirs, awaited.wanted);
+    await_flags(awaited, blocks(), phase);
   }
+
+  /// The warps of a block together wait for all blocks of all ranks. A barrier must follow.
+  TF_DEVICE void await_all_flags(Phase phase) { await_flags(flags_of(0, warp()), kWarps, phase); }
 
   /// After the block's reads, a warp makes sure that no rank has left the call and reused its memory.
   TF_DEVICE void check_peers_stayed() {
@@ -210,6 +206,33 @@ class Handshake {
   }
 
  private:
+  /// What a lane awaits from the blocks of its rank, from `next` up to `end`. It is worked out before the fence,
+  /// which everything after it must wait for.
+  struct Flags {
+    const uint64_t* place;
+    uint64_t wanted;
+    uint32_t next;
+    uint32_t end;
+  };
+
+  [[nodiscard]] TF_DEVICE Flags flags_of(uint32_t steps, uint32_t first_block) const {
+    return {ptx::settled(done_flag(args.base, lane(), first_block)), ptx::settled(stamp(epoch(), steps)), first_block,
+            ptx::settled(has_bit(linked(), lane()) ? state().blocks[lane()] : 0)};
+  }
+
+  TF_DEVICE void await_flags(Flags flags, uint32_t stride, Phase phase) {
+    TF_ROLLED
+    for (; flags.next < flags.end; flags.next += stride, flags.place += stride * args.ranks) {
+      int tries = Machine::kSpins;
+      TF_ROLLED
+      while (!reached(ptx::load_flag(flags.place), flags.wanted) && --tries != 0) {
+      }
+      if (TF_RARELY(tries == 0)) failed = failed || !flag_came(call, flags.place, flags.wanted, lane(), phase);
+    }
+    __syncwarp();
+    ptx::fence_acquire_sys();
+  }
+
   /// Of what only the device knows.
   [[nodiscard]] TF_DEVICE uint32_t digest(uint32_t ranks) const {
     return args.fingerprint_hash[1] ^ error_hash_ ^ ranks * 0x9E3779B1U;
@@ -262,7 +285,7 @@ class Handshake {
   }
 
   [[nodiscard]] TF_DEVICE uint64_t* done_flag(std::byte* owner, uint32_t from, uint32_t of_block) const {
-    return at<uint64_t>(owner, call.region.done) + (from * kMaxBlocks + of_block);
+    return at<uint64_t>(owner, call.region.done) + (of_block * args.ranks + from);
   }
 
   uint64_t last_epoch_;

@@ -32,7 +32,12 @@ class PacketCombine {
     Machine::let_next_start();
     Exit exit(call_);
     exit.count();
-    sum_packets();
+    if (layout_.quarter_chunks.size * args_.tokens <= kWarps * blocks()
+    ) {
+      sum_packets<1>();
+    } else {
+      sum_packets<2>();
+    }
     terms_.count_crossed_bytes();
     exit.finish(peers_.epoch(), peers_.failed);
     return true;
@@ -54,7 +59,10 @@ class PacketCombine {
     for (uint32_t task = row_warp(); layout_.chunk_triples.quotient(task) < layout_.most_packet_rows;
          task += kRowWarps * blocks()) {
       const uint32_t index = layout_.chunk_triples.quotient(task);
-      const uint32_t chunk = kChunks * layout_.chunk_triples.remainder(task);
+      // A row's last task is often shorter, and must not fall to the same blocks in every row.
+      const uint32_t turn =
+        layout_.chunk_triples.quotient(index);
+      const uint32_t chunk = kChunks * layout_.chunk_triples.remainder(task + turn);
       const Segment first = peers_.segments()[peers_.lane_rank() * peers_.segments_per_rank()];
       const uint32_t rows = peers_.load_rows();
       Chunk chunks[kChunks];
@@ -94,42 +102,45 @@ class PacketCombine {
     return row;
   }
 
-  /// A warp takes a quarter of a chunk of a token at a time. A lane has a packet of each term, which holds
-  /// one word of each of three vectors.
+  /// A warp takes `kQuarters` of a chunk of a token at a time. Of each, a lane has a packet of each term, which
+  /// holds one word of each of three vectors.
+  template <uint32_t kQuarters>
   TF_DEVICE void sum_packets() {
+    using Share = cuda::Words<3 * kQuarters>;
     const Extent& quarters = layout_.quarter_chunks;
     TF_ROLLED
-    for (uint32_t task = row_warp(); quarters.quotient(task) < args_.tokens; task += kWarps * blocks()) {
+    for (uint32_t task = kQuarters * row_warp(); quarters.quotient(task) < args_.tokens;
+         task += kQuarters * kWarps * blocks()) {
       const uint32_t token = quarters.quotient(task);
       const uint32_t chunk = quarters.remainder(task) / 4;
       const uint32_t within = quarters.remainder(task) % 4 * 8 + lane() % 8;
-      const uint32_t vector = chunk * kChunkVectors + within;
+      const auto vector_of = [&](uint32_t i) { return chunk * kChunkVectors + within + i / 3 * 8 + i % 3 * 32; };
       const auto word_of = [&](std::byte* row, uint32_t i) {
-        return reinterpret_cast<uint32_t*>(row) + (4 * vector + lane() / 8) + 128 * i;
+        return reinterpret_cast<uint32_t*>(row) + (4 * vector_of(0) + lane() / 8) + (i / 3 * 32 + i % 3 * 128);
       };
-      TokenSum<3, kPartialSums> sum;
+      TokenSum<3 * kQuarters, kPartialSums> sum;
       sum.add_biases(call_, token, [&](std::byte* row) {
-        cuda::Words<3> words{};
-        for (uint32_t i = 0; i < 3; ++i)
-          words.word[i] = ptx::load_word_if(vector + 32 * i < args_.vectors, word_of(row, i));
+        Share words{};
+        for (uint32_t i = 0; i < 3 * kQuarters; ++i)
+          words.word[i] = ptx::load_word_if(vector_of(i) < args_.vectors, word_of(row, i));
         return words;
       });
       Packet* first =
           ptx::settled(peers_.row_packet(args_.base, chunk * kChunkPackets + lane() / 8 * 32 + within));
       for_batches(terms_, token, [&](const ListedTerm* batch) {
-        Packet packets[kTermsInFlight];
-        for (uint32_t i = 0; i < kTermsInFlight; ++i)
-          packets[i] = {{}, peers_.tag() + (batch[i].rank ^ ListedTerm::kAbsent)};
+        Packet packets[kQuarters * kTermsInFlight];
         peers_.await_all(
-            packets, [&](uint32_t i) { return in_cell(first, batch[i].index); },
-            [&](uint32_t i) { return batch[i].rank; });
-        for (uint32_t i = 0; i < kTermsInFlight; ++i)
-          sum.add_term({{packets[i].word[0], packets[i].word[1], packets[i].word[2]}}, batch[i]);
+            packets, [&](uint32_t i) { return batch[i / kQuarters].present(); }, [&](uint32_t i) { return in_cell(first, batch[i / kQuarters].index) + i % kQuarters * 8; },
+            [&](uint32_t i) { return batch[i / kQuarters].rank; });
+        for (uint32_t term = 0; term < kTermsInFlight; ++term) {
+          Share words;
+          for (uint32_t i = 0; i < 3 * kQuarters; ++i) words.word[i] = packets[kQuarters * term + i / 3].word[i % 3];
+          sum.add_term(words, batch[term]);
+        }
       });
-      const cuda::Words<3> rounded = sum.rounded();
-      for (uint32_t i = 0; i < 3; ++i)
-        ptx::store_word_if(vector + 32 * i < args_.vectors, word_of(layout_.out.row(token), i),
-                           rounded.word[i]);
+      const Share rounded = sum.rounded();
+      for (uint32_t i = 0; i < 3 * kQuarters; ++i)
+        ptx::store_word_if(vector_of(i) < args_.vectors, word_of(layout_.out.row(token), i), rounded.word[i]);
     }
   }
 

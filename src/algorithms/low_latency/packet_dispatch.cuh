@@ -173,10 +173,9 @@ class PacketDispatch {
           __popc(__ballot_sync(kAllLanes, low <= row)) + __popc(__ballot_sync(kAllLanes, high <= row));
       const Packet* from = ptx::settled(chunk_packets(args_.base, token, chunk) + lane());
       Packet packets[5];
-      for (uint32_t i = 0; i < 5; ++i)
-        packets[i] = {{}, peers_.tag() + (i < 4 || lane() < layout_.chunk_scales ? 1 : 0)};
       peers_.await_all(
-          packets, [&](uint32_t i) { return from + 32 * i; },
+          packets, [&](uint32_t i) { return i < 4 || lane() < layout_.chunk_scales; },
+          [&](uint32_t i) { return from + 32 * i; },
           [&](uint32_t /*i*/) { return token >> layout_.source_shift; });
       const uint32_t index = routes_.index_in(token);
       delivery_of(index, lane(), row)

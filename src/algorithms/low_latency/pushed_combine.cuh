@@ -18,52 +18,81 @@ class PushedCombine {
 
   /// Returns false if the block must try the next way.
   [[nodiscard]] TF_DEVICE bool run() {
-    bool objects = false;
-    if (warp() == kSignalWarp) {
-      const auto got = peers_.swap_ready(kPushes);
-      const bool own = lane() == args_.rank;
-      const bool linked = has_bit(peers_.linked(), lane());
-      // With other blocks, their slices of a row would differ.
-      objects = !got.agrees || (linked && got.offers.blocks() != blocks());
-      state().sources[lane()] = own ? TermSource{args_.x.data, args_.x.row_step}
-                                    : TermSource{args_.base + call_.region.staging, layout_.cell_bytes};
-      state().destinations[lane()] = linked && !own ? peers_.base() + call_.region.staging : nullptr;
-    } else if (warp() == kSignalWarp - 1) {
-      if (peers_.most_tokens() <= kMostTokensInOneStage) peers_.prefetch_rows();
-    } else {
-      list_returns(32 * (kSignalWarp - 1));
-    }
-    const uint32_t rows = peers_.load_rows();
-    const Stage stage = layout_.stages[peers_.most_tokens() <= kMostTokensInOneStage       ? 0
-                                       : peers_.most_tokens() <= 2 * kMostTokensInOneStage ? 1
-                                                                                           : 2];
-    if (TF_RARELY(!peers_.agree(objects))) return peers_.end_if_failed();
-
-    Machine::let_next_start();
-    if (args_.streams != 0) {
-      push_and_sum<Hint::kStreams>(stage, rows);
-    } else {
-      push_and_sum<Hint::kNone>(stage, rows);
-    }
-    return true;
+    return args_.streams != 0 ? transfer<Hint::kStreams>() : transfer<Hint::kNone>();
   }
 
  private:
-  static constexpr uint32_t kWorkers = 32 * kSignalWarp;
+  static constexpr uint32_t kBatch = 6;
+
+  /// A thread keeps to one vector of a stage, and takes every `step`th of the listed rows.
+  struct Column {
+    uint32_t vector;
+    uint32_t first;
+    uint32_t step;
+    uint32_t rows;
+  };
+
+  struct Batch {
+    Vector loaded[kBatch];
+  };
+
+  /// The first rows load during the handshake.
+  template <Hint kHint>
+  [[nodiscard]] TF_DEVICE bool transfer() {
+    const uint32_t rows = lesser(peers_.load_rows(), kMaxReturns);
+    bool objects = false;
+    Batch batch{};
+    Column column{};
+    if (warp() == kSignalWarp) {
+      objects = swap_ready();
+    } else {
+      list_returns();
+      ptx::sync_some_threads(kWorkers);
+      column = column_of(stage(), 0, rows);
+      batch = load<kHint>(column);
+    }
+    if (TF_RARELY(!peers_.agree(objects))) return peers_.end_if_failed();
+
+    Machine::let_next_start();
+    store(column, batch);
+    push_and_sum<kHint>(stage(), rows);
+    return true;
+  }
+
+  /// Returns whether the lane objects to this way.
+  [[nodiscard]] TF_DEVICE bool swap_ready() {
+    const auto got = peers_.swap_ready(kPushes);
+    const bool own = lane() == args_.rank;
+    const bool linked = has_bit(peers_.linked(), lane());
+    state().sources[lane()] = own ? TermSource{args_.x.data, args_.x.row_step}
+                                  : TermSource{args_.base + call_.region.staging, layout_.cell_bytes};
+    state().destinations[lane()] = linked && !own ? peers_.base() + call_.region.staging : nullptr;
+    // With other blocks, their slices of a row would differ.
+    return !got.agrees || (linked && got.offers.blocks() != blocks());
+  }
+
+  [[nodiscard]] TF_DEVICE Stage stage() const {
+    return layout_.stages[peers_.most_tokens() <= kMostTokensInOneStage       ? 0
+                          : peers_.most_tokens() <= 2 * kMostTokensInOneStage ? 1
+                                                                              : 2];
+  }
+  [[nodiscard]] TF_DEVICE uint32_t first_vector(const Stage& stage, uint32_t index) const {
+    return block() * layout_.slice_vectors + index * stage.vectors.size;
+  }
+  [[nodiscard]] TF_DEVICE uint32_t end_vector() const {
+    return lesser((block() + 1) * layout_.slice_vectors, args_.vectors);
+  }
 
   /// In step s, stage s is pushed, stage s - 1 is signalled, and stage s - 2 is summed. The handshake is
   /// loaded again where it is needed, which leaves the rows all registers.
   template <Hint kHint>
   TF_DEVICE void push_and_sum(const Stage& stage, uint32_t rows) const {
-    const uint32_t begin = block() * layout_.slice_vectors;
-    const uint32_t end = lesser(begin + layout_.slice_vectors, args_.vectors);
     bool failed = false;
     TF_ROLLED
     for (uint32_t step = 0; !failed; ++step) {
       if (warp() != kSignalWarp) {
-        if (step >= 2) sum_stage<kHint>(begin + (step - 2) * stage.vectors.size, stage.vectors, end);
-        if (step < stage.count)
-          push_stage<kHint>(begin + step * stage.vectors.size, stage.vectors, end, rows);
+        if (step >= 2) sum_stage<kHint>(first_vector(stage, step - 2), stage.vectors, end_vector());
+        if (step < stage.count) push<kHint>(column_of(stage, step, rows), step == 0 ? 1 : 0);
       } else if (step - 1 < stage.count) {
         Handshake signals(call_);
         signals.swap_flags(step, kTransfer);
@@ -83,12 +112,12 @@ class PushedCombine {
     exit.finish(epoch, failed);
   }
 
-  /// The first `threads` turn the plan's segments into a list of rows to push.
-  TF_DEVICE void list_returns(uint32_t threads) const {
+  /// The workers turn the plan's segments into a list of rows to push.
+  TF_DEVICE void list_returns() const {
     constexpr uint32_t kSharers = kByExpert ? 1 : 32;
     TF_ROLLED
     for (uint32_t index = thread() / kSharers; index < args_.ranks * peers_.segments_per_rank();
-         index += threads / kSharers) {
+         index += kWorkers / kSharers) {
       const Segment segment = peers_.segments()[index];
       const uint32_t rank = kByExpert ? layout_.local_experts.quotient(index) : index;
       const uint32_t rows = peers_.most_tokens() == ~0U
@@ -100,51 +129,67 @@ class PushedCombine {
     }
   }
 
-  /// A thread keeps to one vector of a row, and has several rows in flight.
+  [[nodiscard]] TF_DEVICE Column column_of(const Stage& stage, uint32_t index, uint32_t rows) const {
+    const uint32_t vector = first_vector(stage, index) + stage.vectors.remainder(thread());
+    const uint32_t first = stage.vectors.quotient(thread());
+    const uint32_t step = stage.vectors.quotient(kWorkers);
+    return {vector, first, step, (first < step) & (vector < end_vector()) ? rows : 0};
+  }
+
+  /// Past the last row, this gives one that stays here.
+  [[nodiscard]] TF_DEVICE ReturnedRow returned(const Column& column, uint32_t turn) const {
+    const uint32_t index = column.first + turn * column.step;
+    return index < column.rows ? state().returned[index] : ReturnedRow{0, args_.rank};
+  }
+
+  /// Until the handshake has found the plan sound, the list may hold anything.
   template <Hint kHint>
-  TF_DEVICE void push_stage(uint32_t first_vector, const Extent& width, uint32_t end, uint32_t rows) const {
-    constexpr uint32_t kBatch = 12;
-    const uint32_t vector = first_vector + width.remainder(thread());
-    const uint32_t step = width.quotient(kWorkers);
-    const uint32_t count = (width.quotient(thread()) < step) & (vector < end) ? rows : 0;
-    const std::byte* column = args_.x.data + 16 * vector;
-    TF_ROLLED
-    for (uint32_t first = width.quotient(thread()); first < count; first += kBatch * step) {
-      Vector loaded[kBatch];
-      uint32_t origins[kBatch];
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        const ReturnedRow back = state().returned[lesser(first + i * step, count - 1)];
-        origins[i] = first + i * step < count ? back.origin : args_.rank;
-        loaded[i] = ptx::load_if<kHint>((origins[i] & 0xFFU) != args_.rank,
-                                        advanced(column, back.row, args_.x.row_step));
-      }
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        std::byte* staging = state().destinations[origins[i] & 0xFFU];
-        ptx::store_if<Hint::kKeeps>(
-            staging != nullptr, staging + ((origins[i] >> 8U) * layout_.cell_bytes + 16 * vector), loaded[i]);
-      }
+  [[nodiscard]] TF_DEVICE Batch load(const Column& column) const {
+    Batch batch;
+    for (uint32_t i = 0; i < kBatch; ++i) {
+      const ReturnedRow back = returned(column, i);
+      batch.loaded[i] =
+          ptx::load_if<kHint>(((back.origin & 0xFFU) != args_.rank) & (back.row < layout_.given_rows),
+                              advanced(args_.x.data + 16 * column.vector, back.row, args_.x.row_step));
+    }
+    return batch;
+  }
+
+  TF_DEVICE void store(const Column& column, const Batch& batch) const {
+    for (uint32_t i = 0; i < kBatch; ++i) {
+      const uint32_t origin = returned(column, i).origin;
+      std::byte* staging = state().destinations[origin & 0xFFU];
+      ptx::store_if<Hint::kKeeps>(staging != nullptr,
+                                  staging + ((origin >> 8U) * layout_.cell_bytes + 16 * column.vector),
+                                  batch.loaded[i]);
     }
   }
 
-  /// Four lanes share a line of each term. Sums start from the last worker, since the first have more to
+  template <Hint kHint>
+  TF_DEVICE void push(Column column, uint32_t first_batch) const {
+    TF_ROLLED
+    for (column.first += first_batch * kBatch * column.step; column.first < column.rows;
+         column.first += kBatch * column.step)
+      store(column, load<kHint>(column));
+  }
+
+  /// Eight lanes share a line of each term. Sums start from the last worker, since the first have more to
   /// push.
   template <Hint kHint>
   TF_DEVICE void sum_stage(uint32_t first_vector, const Extent& width, uint32_t end) const {
     TF_ROLLED
-    for (uint32_t index = planner(); 2 * (index & ~31U) < args_.tokens * width.size; index += kWorkers) {
-      const uint32_t token = width.quotient(2 * index);
-      const uint32_t line = first_vector + (width.remainder(2 * index) & ~7U);
-      const bool real = token < args_.tokens && line < end;
-      if (real) sum_vectors<kPartialSums, 2, 4, kHint>(call_, terms_, token, line + lane() % 4, end);
+    for (uint32_t index = planner(); (index & ~31U) < args_.tokens * width.size; index += kWorkers) {
+      const uint32_t token = width.quotient(index);
+      const uint32_t vector = first_vector + width.remainder(index);
+      const bool real = token < args_.tokens && (vector & ~7U) < end;
+      if (real) sum_vectors<kPartialSums, 1, 0, kHint>(call_, terms_, token, vector, end);
       __syncwarp();
       if (!real) continue;
       for_batches(terms_, token, [&](const ListedTerm* batch) {
-        for (uint32_t i = 0; i < 2; ++i) {
-          const ListedTerm term = batch[4 * i + lane() % 4];
-          if (term.present() && term.rank != args_.rank)
-            ptx::discard_line(args_.base + call_.region.staging +
-                              (term.index * layout_.cell_bytes + 16 * line));
-        }
+        const ListedTerm term = batch[lane() % 8];
+        if (term.present() && term.rank != args_.rank)
+          ptx::discard_line(args_.base + call_.region.staging +
+                            (term.index * layout_.cell_bytes + 16 * (vector & ~7U)));
       });
     }
   }

@@ -71,7 +71,6 @@ class Selector {
     layout_.ranks = call_.ranks;
     layout_.tokens = tokens_;
     layout_.top_k = agreed_.top_k;
-    layout_.split = split_ ? 1 : 0;
     layout_.by_expert = agreed_.by_expert;
     layout_.follows_balancing = call_.planning.follows_balancing != 0 ? 1 : 0;
     layout_.has_extras = call_.crossed_bytes != nullptr ? 1 : 0;
@@ -139,6 +138,20 @@ class Selector {
            (agreed_.expert_stride == 0 || tokens_ * call_.ranks <= agreed_.expert_stride);
   }
 
+  /// Without a launch of its own, arranging scales pays from an eighth of the size.
+  void select_landing_place() {
+    const Target& target = call_.header.target;
+    LowLatencyDispatch& own = layout_.dispatch;
+    const Extent sectors = Extent::of(ceil_div(own.scale_words, kSectorWords));
+    const uint32_t step = 4 * kSectorWords * sectors.size;
+    if (call_.ranks == 1 || !scatters_scales(call_) ||
+        int64_t{tokens_} * call_.row_bytes <= thresholds_.scattered_scales_bytes / 8 ||
+        int64_t{step} * target.layout_rows > std::min<int64_t>(call_.region.staging_slot_bytes * kStagingSlots, kMaxRows))
+      return;
+    own.landing_step = step;
+    own.landing_sectors = sectors;
+  }
+
   bool dispatch() {
     const Target& target = call_.header.target;
     const RowFormat& format = call_.dispatch.format;
@@ -170,11 +183,12 @@ class Selector {
     if (!split_ && fits_packets()) offers_ |= kSendsPackets;
     if (!split_ && offers_ == 0) return false;
 
+    if (!split_) select_landing_place();
     // Some of the warps have other work.
     const uint32_t warps_per_chunk = kLowLatencyThreads / 32 * 2 / 3 * known_.blocks / std::max(chunks, 1U);
     own.packet_fan_shift = std::bit_width(std::clamp(std::min(warps_per_chunk, layout_.top_k), 1U, 8U)) - 1;
     own.packet_tasks = chunks << own.packet_fan_shift;
-    layout_.streams = layout_.tokens > kMostTokensInOneStage ? 1 : 0;
+    layout_.streams = layout_.tokens >= kMostTokensInOneStage ? 1 : 0;
     own.fan_shift = split_ ? 0 : own.packet_fan_shift;
     own.row_tasks = chunks << own.fan_shift;
     own.token_room = std::min<uint32_t>(target.token_limit, kMaxPacketTokens);
@@ -190,7 +204,7 @@ class Selector {
     own.bins = (own.body_packets.size - kTargetPackets) * kCountsPerPacket;
     own.bitmap_words = std::max(ceil_div(tokens_, 32), 1);
     const uint32_t marked = std::max(layout_.tokens, kMaxPacketTokens);
-    take_shared(sizeof(uint32_t) * ceil_div(marked, 32U) * own.bins);
+    take_shared(sizeof(uint32_t) * (ceil_div(marked, 32U) + 1) * own.bins);
     own.choices_at = take_shared(sizeof(uint64_t) * marked << layout_.column_shift);
     own.bodies_at = take_shared(sizeof(Packet::word) * own.body_packets.size * (call_.ranks + 1));
     return true;
@@ -236,9 +250,10 @@ class Selector {
       return static_cast<uint32_t>(
           std::min<int64_t>(std::min<int64_t>(room, kMaxRows) / cell_bytes, kMaxLowLatencyTokens));
     };
+    // By expert, more rows come back, and each takes a trip to find.
     own.most_packet_tokens = std::min(
         tokens_in(known_.reachable ? thresholds_.tagged_arena_bytes : thresholds_.tagged_combine_bytes,
-                  call_.row_bytes),
+                  int64_t{call_.row_bytes} * (agreed_.by_expert != 0 ? 2 : 1)),
         tokens_in(room_, int64_t{cells} * layout_.chunks.size * kChunkPackets * kPacketBytes));
     own.most_packet_rows =
         std::min(own.given_rows, own.most_packet_tokens * call_.ranks * (agreed_.by_expert != 0 ? cells : 1));
@@ -253,8 +268,8 @@ class Selector {
     // Rows that are copied first take twice the room.
     layout_.streams = layout_.tokens * (known_.reachable || split_ ? 1 : 2) > kMostTokensInOneStage ? 1 : 0;
     own.local_experts = Extent::of(layout_.local_experts);
-    // A lane takes two vectors at a time if it has more than two in all.
-    own.span_vectors = layout_.tokens * layout_.vectors <= 2 * kLowLatencyThreads * known_.blocks ? 32 : 64;
+    // A lane takes two vectors at a time if it has more than eight in all.
+    own.span_vectors = layout_.streams == 0 || layout_.tokens * layout_.vectors <= 8 * kLowLatencyThreads * known_.blocks ? 32 : 64;
     own.spans = Extent::of(ceil_div(layout_.vectors, own.span_vectors));
     own.quarter_chunks = Extent::of(4 * layout_.chunks.size);
     own.parts = Extent::of(ceil_div(layout_.vectors, kPartVectors));

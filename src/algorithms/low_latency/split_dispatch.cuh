@@ -78,12 +78,12 @@ class MailboxReader {
       const uint32_t max_tokens = consensus_of(ex_).max_tokens;
       if (lane() == 0) state().max_tokens = max_tokens;
     }
-    unusual |= place_rows<kByExpert>(args_, counts_);
+    if (kByExpert && args_.expert_stride == 0) unusual |= counts_.place_groups();
     if (TF_RARELY(__syncthreads_or(unusual) != 0)) return false;
     exit.count();
     Machine::let_next_start();
     take_rows(first);
-    const PlanWriter<kByExpert, PostedCounts> writer(call_, ex_.epoch);
+    const PlanWriter<kByExpert, RunningCounts> writer(call_, ex_.epoch);
     writer.run(4, 0, [](uint32_t /*job*/) {});
     writer.do_extras(false);
     __syncthreads();
@@ -103,7 +103,7 @@ class MailboxReader {
   };
 
   /// With each rank's limits. Returns whether the thread met something that only the throughput algorithm
-  /// takes: a count whose sums might not fit 16 bits, or a rank that has masked itself.
+  /// takes: a count whose sums might not fit 16 bits, a bin without room, or a rank that has masked itself.
   [[nodiscard]] TF_DEVICE bool load_counts() const {
     constexpr uint32_t kBatch = 8;
     bool unusual = false;
@@ -111,12 +111,14 @@ class MailboxReader {
     const int32_t* posted = ex_.counts(args_.base, 0);
     TF_ROLLED
     for (uint32_t bin = thread(); bin < bins; bin += kLowLatencyThreads) {
-      if (const uint32_t rank = bin - args_.experts; rank < args_.ranks) {
+      const uint32_t rank = bin - args_.experts;
+      if (rank < args_.ranks) {
         const Target& target = ex_.header(args_.base, rank)->target;
         counts_.target(rank).row_limit = links()[rank] != nullptr ? target.row_limit : 0;
         counts_.target(rank).token_limit = links()[rank] != nullptr ? target.token_limit : 0;
         unusual |= args_.mask[args_.rank] != 0;
       }
+      uint32_t sum = 0;
       TF_ROLLED
       for (uint32_t first = 0; first < args_.ranks; first += kBatch) {
         uint32_t counts[kBatch];
@@ -125,9 +127,13 @@ class MailboxReader {
                                         posted + ((first + i) * bins + bin));
         for (uint32_t i = 0; i < kBatch; ++i) {
           unusual |= counts[i] > kMaxLowLatencyTokens;
-          if (first + i < args_.ranks) counts_.of(first + i)[bin] = counts[i];
+          if (first + i < args_.ranks) counts_.of(first + i)[bin] = sum;
+          sum += counts[i];
         }
       }
+      counts_.of(args_.ranks)[bin] = sum;
+      unusual |= rank < args_.ranks ? counts_.lacks_room(rank, sum)
+                                    : (args_.expert_stride != 0) & (sum > args_.expert_stride);
     }
     return unusual;
   }
@@ -180,14 +186,14 @@ class MailboxReader {
   const Exchange<Machine>& ex_;
   const Call& call_;
   const LowLatency& args_;
-  const Counts<PostedCounts> counts_;
+  const Counts<RunningCounts> counts_;
 };
 
 /// Returns false if the block falls back.
 [[nodiscard]] TF_DEVICE bool receive_from_mailboxes(const Call& call) {
   Machine machine(block(), blocks());
   const Exchange<Machine> ex(machine, call);
-  return ex.agreed.by_expert != 0 ? MailboxReader<true>(ex).run() : MailboxReader<false>(ex).run();
+  return TF_RARELY(call.low_latency.by_expert == 0) ? MailboxReader<false>(ex).run() : MailboxReader<true>(ex).run();
 }
 
 }  // namespace tokenferry::low_latency

@@ -84,7 +84,7 @@ TF_DEVICE void sum_spans(const Call& call, const Terms& terms) {
   const Extent& spans = call.low_latency.combine.spans;
   const uint32_t own = terms.own_tokens * spans.size;
   TF_ROLLED
-  for (uint32_t turn = warp();; turn += kWarps) {
+  for (uint32_t turn = ptx::settled(thread()) / 32;; turn += kWarps) {
     const uint32_t task = turn < own ? turn : own + (turn - own) * blocks() + block();
     if (spans.quotient(task) >= terms.entries()) return;
     sum_vectors<kPartialSums, kVectors, 32, kHint>(call, terms, spans.quotient(task),
@@ -95,10 +95,10 @@ TF_DEVICE void sum_spans(const Call& call, const Terms& terms) {
 
 template <bool kPartialSums>
 TF_DEVICE void sum_rows(const Call& call, const Terms& terms) {
-  if (call.low_latency.combine.span_vectors == 32) {
+  if (call.low_latency.streams == 0) {
     sum_spans<kPartialSums, 1, Hint::kNone>(call, terms);
-  } else if (call.low_latency.streams == 0) {
-    sum_spans<kPartialSums, 2, Hint::kNone>(call, terms);
+  } else if (call.low_latency.combine.span_vectors == 32) {
+    sum_spans<kPartialSums, 1, Hint::kStreams>(call, terms);
   } else {
     sum_spans<kPartialSums, 2, Hint::kStreams>(call, terms);
   }

@@ -19,22 +19,26 @@ TF_DEVICE int end_of_written_rows(const Call& call, int group, bool strided) {
   return lesser(plan[call.tables.expert_offsets + call.placement.experts_on(call.rank)], rows);
 }
 
-/// One lane moves the words of a row, which start at a multiple of 16 bytes.
-TF_DEVICE void arrange_row(const std::byte* from, std::byte* to, int64_t step, int words) {
-  constexpr int kInFlight = 7;
+/// One lane moves up to `kVectors` times four words of a row, which start at a multiple of 16 bytes.
+template <int kVectors>
+TF_DEVICE void arrange_words(const std::byte* from, std::byte* to, int64_t step, int words) {
   struct alignas(16) Four {
     uint32_t word[4];
   };
-  TF_ROLLED
-  for (int first = 0; first < words; first += 4 * kInFlight) {
-    Four loaded[kInFlight]{};
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + 4 * i < words) loaded[i] = load_bits<Four>(from + std::ptrdiff_t{4} * (first + 4 * i));
-    }
-    for (int i = 0; i < 4 * kInFlight; ++i) {
-      if (first + i < words) store_bits(to + (first + i) * step, loaded[i / 4].word[i % 4]);
-    }
+  Four loaded[kVectors]{};
+  for (int i = 0; i < kVectors; ++i) {
+    if (4 * i < words) loaded[i] = load_bits<Four>(from + std::ptrdiff_t{16} * i);
   }
+  for (int i = 0; i < 4 * kVectors; ++i) {
+    if (i < words) store_bits(to + i * step, loaded[i / 4].word[i % 4]);
+  }
+}
+
+TF_DEVICE void arrange_row(const std::byte* from, std::byte* to, int64_t step, int words) {
+  constexpr int kInFlight = 7;
+  TF_ROLLED
+  for (int first = 0; first < words; first += 4 * kInFlight)
+    arrange_words<kInFlight>(from + std::ptrdiff_t{4} * first, to + first * step, step, words - first);
 }
 
 /// Neighbouring lanes take the rows whose words are neighbours in the output.

@@ -12,11 +12,8 @@ constexpr int kLeastBlocksToFillLate = 4;
 /// Has scales that are not row-major land row by row, in the end of a staging slot, which no round uses.
 void select_landing_place(Call& call) {
   Target& target = call.header.target;
-  const int words = call.header.fingerprint.scale_count;
-  if (target.scales.first == 0 || call.dispatch.format.scale_bytes != 4 || target.scales.step == 4 ||
-      words == 1)
-    return;
-  const int64_t row_step = round_up(4 * words, 32);
+  if (!scatters_scales(call)) return;
+  const int64_t row_step = round_up(4 * call.header.fingerprint.scale_count, 32);
   const auto bytes = round_up<int64_t>(row_step * target.layout_rows, 128);
   const int64_t in_use = std::max(call.with_rows.tokens * call.with_rows.record_bytes,
                                   call.without_rows.tokens * call.without_rows.record_bytes);

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 #include <optional>
+#include <set>
 #include <thread>
 
 #include "backend/cuda/driver.hpp"
@@ -123,9 +124,9 @@ class CudaBackend final : public Backend {
     load_kernels({barrier_entry(), plan_entry(), routing_counts_entry(), dispatch_entry(Encoding::kVerbatim),
                   dispatch_entry(Encoding::kE4m3), combine_entry(protocol::kBf16),
                   combine_entry(protocol::kFp16), combine_entry(protocol::kFp32), gather_entry(),
-                  pipeline_entry(), fetch_entry(), low_latency_dispatch_entry(Encoding::kVerbatim),
-                  low_latency_dispatch_entry(Encoding::kE4m3), low_latency_combine_entry()});
-    load_kernels({dispatch_entry(Encoding::kMicroscaled), low_latency_dispatch_entry(Encoding::kMicroscaled),
+                  pipeline_entry(), fetch_entry()});
+    load_low_latency_kernels();
+    load_kernels({dispatch_entry(Encoding::kMicroscaled),
                   combine_entry(protocol::kCastBf16), arrange_scales_entry(), await_signals_entry(),
                   signalled_combine_entry()});
     load_kernels({balance_entry(false), move_entry(false), place_entry()});
@@ -250,9 +251,8 @@ class CudaBackend final : public Backend {
         start(await_signals_entry(), call, 1, 32, 0, stream, false);
       }
       if (const auto shared_bytes = static_cast<int>(call.low_latency.shared_bytes); shared_bytes != 0) {
-        return start(operation == protocol::kCombine
-                         ? low_latency_combine_entry()
-                         : low_latency_dispatch_entry(call.dispatch.format.encoding),
+        const auto kind = protocol::LowLatencyKind::of(call);
+        return start(operation == protocol::kCombine ? low_latency_combine_entry(kind) : low_latency_dispatch_entry(kind),
                      call, blocks, protocol::kLowLatencyThreads, shared_bytes, stream, true);
       }
       start(entry_for(call), call, blocks, only_signals ? kBlockThreads : threads_for(call),
@@ -382,6 +382,22 @@ class CudaBackend final : public Backend {
       check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, scratch_bytes_),
             "load the kernels");
     }
+  }
+
+  void load_low_latency_kernels() {
+    using namespace protocol;
+    std::set<const void*> entries;
+    for (const Half half : {kSend, kReceive, kWhole}) {
+      for (const Offer way : {kSendsPackets, kReachable, kPushes}) {
+        for (const bool by_expert : {false, true}) {
+          for (const Encoding encoding : {Encoding::kVerbatim, Encoding::kE4m3, Encoding::kMicroscaled})
+            entries.insert(low_latency_dispatch_entry({half, way, by_expert, false, encoding}));
+          for (const bool partial_sums : {false, true})
+            entries.insert(low_latency_combine_entry({half, way, by_expert, partial_sums, Encoding::kVerbatim}));
+        }
+      }
+    }
+    for (const void* entry : entries) load_kernels({entry});
   }
 
   static unsigned long long capture_of(Stream stream) {

@@ -190,6 +190,8 @@ class GraphTimer(EagerTimer):
 
 def _replay(replays: list[tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]], launches: int) -> float:
     """Return the device's time. Graphs queue behind a stall, or the launching thread would set the pace."""
+    if not replays:
+        return 0.0
     own_stream = torch.cuda.current_stream()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     stall(own_stream.device, _LAUNCH_SECONDS * len(replays) * launches)

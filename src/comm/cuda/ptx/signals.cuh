@@ -59,6 +59,16 @@ __device__ __forceinline__ void await_earlier_grids() {
 #endif
 }
 
+/// As `__syncthreads_or`, for `threads` of the block's, which are whole warps.
+__device__ __forceinline__ bool sync_some_threads(std::uint32_t threads, bool value = false) {
+  std::uint32_t any = value ? 1 : 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
+               : "+r"(any)
+               : "r"(threads)
+               : "memory");
+  return any != 0;
+}
+
 /// Keeps the load of a value from being dropped. A sleep in its place would cost the whole kernel its uniform
 /// registers.
 __device__ __forceinline__ void keep_alive(std::uint32_t value) {

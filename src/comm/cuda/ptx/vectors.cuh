@@ -57,11 +57,15 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, const Words<4>& 
   }
 }
 
-/// Keeps the compiler from working a pointer out again at each use.
+/// Makes the compiler work a pointer or an integer out here, and not again at each use.
 template <class T>
-__device__ __forceinline__ T* settled(T* pointer) {
-  asm("" : "+l"(pointer));
-  return pointer;
+__device__ __forceinline__ T settled(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
 }
 
 // Plain loads, which the compiler may not put off until their first use.
@@ -114,12 +118,6 @@ __device__ __forceinline__ void store_word_if(bool wanted, void* to, std::uint32
 /// Drops 128 bytes from L2 without writing them back.
 __device__ __forceinline__ void discard_line(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
-}
-
-/// A load by generic address, which kernel arguments have too. Nothing waits for it.
-__device__ __forceinline__ void touch(const void* word) {
-  [[maybe_unused]] std::uint32_t value = 0;
-  asm volatile("ld.volatile.u32 %0, [%1];" : "=r"(value) : "l"(settled(word)));
 }
 
 __device__ __forceinline__ void prefetch_line(const void* line) {
