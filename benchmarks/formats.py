@@ -140,7 +140,7 @@ class Formats:
         )
 
     def _time(self, step: Callable[[], Any], check: Callable[[Any], None]) -> float:
-        with self._timer(step, calls_per_batch(self.workload.tokens) // 4) as timer:
+        with self._timer(step, calls_per_batch(self.workload.tokens, few_kernels=True) // 4) as timer:
             self.ranks.phase(partial(poison, timer.run()))
             self.ranks.phase(partial(check, timer.run()))
             return timer.microseconds()

@@ -30,7 +30,7 @@ void swiglu(const Tensor& gate_up, const Tensor& weights, const Tensor& ends, co
 void swiglu_backward(const Tensor& gate_up, const Tensor& weights, const Tensor& ends, const Tensor& grad,
                      const Scaled& grad_gate_up, const Tensor& grad_weights, Stream stream);
 
-/// From BF16 or E4M3 to E4M3, under the least power of two that fits each row; or from E4M3 to BF16.
+/// From BF16 or E4M3 to E4M3, under the least power of two that fits each row; or from E4M3 to a wider dtype.
 void cast_rows(const Scaled& source, const Tensor& ends, const Scaled& out, Stream stream);
 
 /// Transposes to E4M3, with such a scale for each column of each group. `peaks` is zero, and shaped like the

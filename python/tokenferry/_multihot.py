@@ -8,6 +8,7 @@ import torch
 
 from . import _native
 from . import _torch_internals as internals
+from ._streams import stream_of
 from ._errors import InvalidArgument
 
 Tensor = torch.Tensor
@@ -73,10 +74,6 @@ def _is_traced(indices: Tensor, values: Tensor) -> bool:
     )
 
 
-def _stream(tensor: Tensor) -> int:
-    return internals.current_raw_stream(tensor.get_device()) if tensor.is_cuda else 0
-
-
 def _scatter_outputs(indices: Tensor, probs: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     shape = (indices.shape[0], experts)
     return probs.new_empty(shape, dtype=torch.bool), probs.new_empty(shape)
@@ -84,7 +81,7 @@ def _scatter_outputs(indices: Tensor, probs: Tensor, experts: int) -> tuple[Tens
 
 def _scatter(indices: Tensor, probs: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     chosen, dense = _scatter_outputs(indices, probs, experts)
-    _native.multihot_scatter(indices, probs.resolve_neg(), chosen, dense, _stream(probs))
+    _native.multihot_scatter(indices, probs.resolve_neg(), chosen, dense, stream_of(probs))
     return chosen, dense
 
 
@@ -94,7 +91,7 @@ def _gather_output(indices: Tensor, dense: Tensor) -> Tensor:
 
 def _gather(indices: Tensor, dense: Tensor) -> Tensor:
     probs = _gather_output(indices, dense)
-    _native.multihot_gather(indices, dense.resolve_neg(), probs, _stream(dense))
+    _native.multihot_gather(indices, dense.resolve_neg(), probs, stream_of(dense))
     return probs
 
 

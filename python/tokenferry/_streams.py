@@ -13,6 +13,11 @@ Tensor = torch.Tensor
 Result = TypeVar("Result")
 
 
+def stream_of(tensor: torch.Tensor) -> int:
+    """Return the current stream of its device, as native calls take it."""
+    return internals.current_raw_stream(tensor.get_device()) if tensor.is_cuda else 0
+
+
 class Event:
     """A point in a CUDA stream. CPU calls finish before they return, so there it is always past."""
 

@@ -222,9 +222,11 @@ void cast_rows(const Scaled& source, const Tensor& ends, const Scaled& out, Stre
     threads.launch(source.values.device, stream)(cast_rows_kernel<From, To>, threads, Matrix<From>(source),
                                                  Matrix<To>(out));
   };
-  if (out.values.dtype == kBFloat16)
-    return with_format<E4m3>("source", source.values, [&](E4m3 from) { cast(from, Bf16{}); });
-  with_format<Bf16, E4m3>("source", source.values, [&](auto from) { cast(from, E4m3{}); });
+  if (out.values.dtype == kFloat8E4M3)
+    return with_format<Bf16, E4m3>("source", source.values, [&](auto from) { cast(from, E4m3{}); });
+  with_format<E4m3>("source", source.values, [&](E4m3 from) {
+    with_format<Bf16, Fp16, Fp32>("out", out.values, [&](auto to) { cast(from, to); });
+  });
 }
 
 }  // namespace tokenferry::layer

@@ -192,8 +192,8 @@ def _multiply_dequantized(x: Tensor, weight: Quantized, ends: Tensor, arena: str
         return _multiply_few_rows(x, weight, ends, arena)
     transposed = not weight.values.is_contiguous()
     stored = weight.mT if transposed else weight
-    if x.dtype == torch.bfloat16 and _kernels.takes(stored, stored.shape[2]):
-        wide = _kernels.dequantize(stored, ends)
+    if x.dtype != torch.float64 and _kernels.takes(stored, stored.shape[2]):
+        wide = _kernels.dequantize(stored, ends, x.dtype)
     else:
         wide = torch.empty(stored.shape, dtype=x.dtype, device=x.device)
         for expert in _experts_with_rows(ends):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 
 from .. import _native
-from .. import _torch_internals as internals
+from .._streams import stream_of
 from ._quantized import ALIGNMENT, FP8, Operand, Quantized
 
 Tensor = torch.Tensor
@@ -27,10 +27,6 @@ def takes(x: Operand, *widths: int) -> bool:
     return runs_on(x) and all(0 < width <= _kernels.max_width and width % _VECTOR == 0 for width in widths)
 
 
-def _stream(tensor: Tensor) -> int:
-    return internals.current_raw_stream(tensor.get_device())
-
-
 def _dense(tensor: Tensor) -> Tensor:
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % max(16, _VECTOR * tensor.itemsize) else tensor
@@ -46,7 +42,7 @@ def _empty_rows(like: Tensor, width: int, cast: bool) -> Operand:
 
 def swiglu(gate_up: Tensor, weights: Tensor, ends: Tensor, cast: bool) -> Operand:
     out = _empty_rows(gate_up, gate_up.shape[1] // 2, cast)
-    _kernels.swiglu(_dense(gate_up), weights.contiguous(), ends, _parts(out), _stream(ends))
+    _kernels.swiglu(_dense(gate_up), weights.contiguous(), ends, _parts(out), stream_of(ends))
     return out
 
 
@@ -55,7 +51,7 @@ def swiglu_backward(
 ) -> tuple[Operand, Tensor]:
     out, grad_weights = _empty_rows(gate_up, gate_up.shape[1], cast), weights.new_empty(len(weights))
     _kernels.swiglu_backward(
-        _dense(gate_up), weights.contiguous(), ends, _dense(grad), _parts(out), grad_weights, _stream(ends)
+        _dense(gate_up), weights.contiguous(), ends, _dense(grad), _parts(out), grad_weights, stream_of(ends)
     )
     return out, grad_weights
 
@@ -64,15 +60,15 @@ def cast(x: Operand, ends: Tensor) -> Quantized:
     """Rows or weights, with a scale for each row. A transposed weight is read where it lies."""
     out = Quantized.empty(x.shape, x.device)
     if len(x.shape) == 3 and (x.values if isinstance(x, Quantized) else x).mT.is_contiguous():
-        _kernels.cast_columns(_parts(x.mT), ends, torch.zeros_like(out.scales), _parts(out), _stream(ends))
+        _kernels.cast_columns(_parts(x.mT), ends, torch.zeros_like(out.scales), _parts(out), stream_of(ends))
     else:
-        _kernels.cast_rows(_parts(x), ends, _parts(out), _stream(ends))
+        _kernels.cast_rows(_parts(x), ends, _parts(out), stream_of(ends))
     return out
 
 
-def dequantize(x: Quantized, ends: Tensor) -> Tensor:
-    out = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
-    _kernels.cast_rows(_parts(x), ends, _parts(out), _stream(ends))
+def dequantize(x: Quantized, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    out = torch.empty(x.shape, dtype=dtype, device=x.device)
+    _kernels.cast_rows(_parts(x), ends, _parts(out), stream_of(ends))
     return out
 
 
@@ -82,7 +78,7 @@ def cast_groups(x: Operand, ends: Tensor) -> tuple[Tensor, Tensor]:
     out = torch.empty(width, (rows // _PADDING + len(ends)) * _PADDING, dtype=FP8, device=x.device)
     peaks = torch.zeros(len(ends) * width, dtype=torch.float32, device=x.device)
     scales = torch.empty_like(peaks)
-    _kernels.cast_columns(_parts(x), ends, peaks, (out, scales), _stream(ends))
+    _kernels.cast_columns(_parts(x), ends, peaks, (out, scales), stream_of(ends))
     return out, scales
 
 
@@ -109,5 +105,5 @@ def has_few_rows(x: Operand, weight: Operand, most: int) -> bool:
 
 
 def multiply_few_rows(x: Operand, weight: Operand, ends: Tensor, out: Tensor) -> Tensor:
-    _kernels.multiply_few_rows(_parts(x), _parts(weight), ends, out, _stream(ends))
+    _kernels.multiply_few_rows(_parts(x), _parts(weight), ends, out, stream_of(ends))
     return out

@@ -81,20 +81,28 @@ class OutputWriter {
     return sharers == 1 ? sum : Weights{sum.main / sharers, sum.aux / sharers};
   }
 
+  /// A rank gets the token's whole row, or zeros with the entries of its own choices.
   TF_DEVICE void write_dense_weights(int ranks) const {
+    const int experts = ex_.agreed.experts;
     TF_ROLLED
-    for (int expert = ex_.m.lane(); expert < ex_.agreed.experts; expert += Machine::kLanes) {
-      const Weights weights = weights_at(expert);
-      int rank = -1;
-      TF_ROLLED
-      for (int column = 0; column < token_.used; ++column) {
-        if (token_.routes[column].expert == expert) rank = token_.routes[column].rank;
-      }
-      TF_ROLLED
-      for (int position = 0; position < ranks; ++position) {
-        const int lead = token_.list[position];
-        write_weights(lead, expert, weights, token_.routes[lead].rank == rank);
-      }
+    for (int position = 0; position < ranks; ++position) {
+      const int lead = token_.list[position];
+      const Target& target = ex_.peers[token_.routes[lead].rank].target;
+      const auto fill = [&](int64_t output, const Matrix& weights) {
+        if (output == 0) return;
+        std::byte* row = ex_.base(token_.routes[lead].rank) + output + int64_t{4} * token_.token_rows[lead] * experts;
+        if (target.mask_weights == 0) return copy_floats(ex_.m, weights.data, weights.step, row, experts);
+        TF_ROLLED
+        for (int expert = ex_.m.lane(); expert < experts; expert += Machine::kLanes) at<float>(row, 0)[expert] = 0;
+      };
+      fill(target.weights, delivery_.weights);
+      fill(target.aux_weights, delivery_.aux_weights);
+    }
+    ex_.m.sync_warp();
+    TF_ROLLED
+    for (int column = ex_.m.lane(); column < token_.used; column += Machine::kLanes) {
+      const Route& route = token_.routes[column];
+      if (token_.token_rows[column] >= 0) write_weights(column, route.expert, weights_at(route.expert), true);
     }
   }
 

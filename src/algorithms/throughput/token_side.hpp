@@ -74,25 +74,32 @@ class TokenSide {
     if (piece.begin == 0 && agreed_.value_width != 0) gather_values(round, item, terms);
   }
 
-  [[nodiscard]] TF_DEVICE float value_of(const Round& round, int item, int column, int index) const {
+  /// The values that came with a column's row.
+  [[nodiscard]] TF_DEVICE Matrix values_of(const Round& round, int item, int column) const {
     const int rank = token_.routes[column].rank;
     const bool in_mailbox = schedule_.way_from(ex_.peers[rank], false) == kMailbox;
-    if (rank == call_.rank && !in_mailbox)
-      return call_.combine.values.template get<float>(token_.row(column), index);
+    const Matrix& own = call_.combine.values;
+    if (rank == call_.rank && !in_mailbox) return {own.row(token_.row(column)), 0, own.step};
     std::byte* record = in_mailbox ? single_round(ex_, 0).record(call_.base, round.first_token + item)
                                    : round.record(call_.base, item);
-    return at<float>(values_in(call_, record, rank, token_.owner(column)), 0)[index];
+    return {values_in(call_, record, rank, token_.owner(column)), 0, sizeof(float)};
   }
 
   TF_DEVICE void gather_values(const Round& round, int item, int terms) const {
     float* out = call_.combine.out_values + int64_t{round.first_token + item} * call_.combine.out_value_width;
+    const int summed = agreed_.sum_values != 0 ? terms : 0;
+    // These take the place of the terms, whose rows have been summed.
+    Matrix* addends = at<Matrix>(token_.operands, 0);
+    m_.sync_warp();
+    TF_ROLLED
+    for (int term = m_.lane(); term < summed; term += Machine::kLanes)
+      addends[term] = values_of(round, item, token_.list[term]);
+    m_.sync_warp();
     TF_ROLLED
     for (int index = m_.lane(); index < call_.combine.out_value_width; index += Machine::kLanes) {
       float total = 0;
       TF_ROLLED
-      for (int term = 0; agreed_.sum_values != 0 && term < terms; ++term) {
-        total += value_of(round, item, token_.list[term], index);
-      }
+      for (int term = 0; term < summed; ++term) total += addends[term].template get<float>(0, index);
       out[index] = total;
     }
     if (agreed_.sum_values != 0) return;
@@ -101,7 +108,7 @@ class TokenSide {
     for (int column = m_.lane(); column < token_.used; column += Machine::kLanes) {
       if (token_.row(column) < 0) continue;
       const int index = token_.weight_index(column);
-      out[index] = value_of(round, item, column, agreed_.by_expert != 0 ? 0 : index);
+      out[index] = values_of(round, item, column).template get<float>(0, agreed_.by_expert != 0 ? 0 : index);
     }
   }
 

@@ -78,9 +78,9 @@ def test_weights_are_cast_either_way_round_if_they_got_rows(device, block):
         wide = weight.float().mT if transposed else weight.float()
         assert_cast(out.values[::2], out.scales[::2], wide[::2])
         assert out.values[1].float().isnan().all()
-    if block:
-        wide = _kernels.dequantize(to(weight, device), ends).cpu()
-        assert torch.equal(wide[::2], weight.float().to(BF16)[::2]) and wide[1].isnan().all()
+    for dtype in (BF16, torch.float16, torch.float32) if block else ():
+        wide = _kernels.dequantize(to(weight, device), ends, dtype).cpu()
+        assert torch.equal(wide[::2], weight.float().to(dtype)[::2]) and wide[1].isnan().all()
 
 
 @pytest.mark.parametrize(("counts", "width"), [((16, 0, 272, 48), 144), ((0, 0), 16), ((4400, 32), 128)])

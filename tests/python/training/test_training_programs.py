@@ -70,6 +70,13 @@ def test_the_layer_benchmark_checks_and_reports(device, mode, names):
 
 
 @pytest.mark.cpu
+def test_the_benchmark_of_odd_shapes_checks_and_reports(device):
+    command = [sys.executable, ROOT / "benchmarks/odd_shapes.py", "--repeats", "1", "--only", "Hybrid"]
+    rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]
+    assert len(rows) == 2 and all(float(row.split(" | ")[2]) > 0 for row in rows)
+
+
+@pytest.mark.cpu
 def test_the_layer_benchmark_checks_and_prints_its_tables(device):
     lines = run("benchmarks/layer.py", device, "--tables", "--steps", "1")
     *served, trained = (line.strip("| ").split(" | ")[1:] for line in lines if line.startswith("| 256 x"))

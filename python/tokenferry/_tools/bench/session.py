@@ -55,11 +55,8 @@ class Session:
         self._opened: Path | None = None
         self._read_us: float | None = None
         self._graphs = uses_graphs(ranks, settings)
-        self._calls = calls_per_batch(reference.workload.tokens)
         if kind is BaselinePath:
             self._graphs &= ranks.are_threads
-            # Each of its calls is dozens of kernels.
-            self._calls = max(4, self._calls // 20)
 
     @property
     def path(self) -> Path:
@@ -108,15 +105,20 @@ class Session:
 
         step = phase(lambda: self._step(case, operands, (None, None)))
         read = phase(lambda: make_weights_read(self._ranks.device)) if case.mode == "cold" else None
-        with self._timer(step, self._calls, host_only, read) as timer:
+        with self._timer(step, self._calls(case), host_only, read) as timer:
             phase(partial(poison, timer.run()))
             in_arena = phase(partial(self._check, case, operands, timer.run()))
             us = timer.microseconds()
         if read is not None and self._ranks.on_gpu:
-            us -= self._time_of_read(read)
+            us -= self._time_of_read(read, self._calls(case))
         if case.op == "step":
             us /= len(operands)
         return replace(counted, us=us, in_arena=all(self._ranks.gather(in_arena)))
+
+    def _calls(self, case: Case) -> int:
+        calls = calls_per_batch(self._reference.workload.tokens, self._kind is EnginePath and case.mode is None)
+        # Each of the baseline's calls is dozens of kernels.
+        return max(4, calls // 5) if self._kind is BaselinePath else calls
 
     def _count(self, path: EnginePath, case: Case, operands: tuple[Any, ...]) -> Measurement:
         ranks, workload = self._ranks, self._reference.workload
@@ -148,9 +150,9 @@ class Session:
         """Return every rank's totals, and its longest chain of reads since the last time."""
         return self._ranks.gather(self._ranks.phase(path.engine.native.traffic))
 
-    def _time_of_read(self, read: Step) -> float:
+    def _time_of_read(self, read: Step, calls: int) -> float:
         if self._read_us is None:
-            with self._timer(read, self._calls) as timer:
+            with self._timer(read, calls) as timer:
                 self._read_us = timer.microseconds()
         return self._read_us
 

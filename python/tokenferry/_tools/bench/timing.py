@@ -19,16 +19,17 @@ REPEATS = 7
 _EAGER_BATCH_SECONDS = 0.04
 _MOST_CALLS = 400
 # A launch blocks when its stream's queue is full, and the queued calls wait for peers whose graphs the same
-# thread has yet to launch. 1600 nodes have done that; the longest step has 10, which makes 800.
-_MOST_CALLS_PER_GRAPH = 80
-_LAUNCH_SECONDS = 200e-6  # More than the host takes to launch such a graph.
+# thread has yet to launch. 1600 nodes have done that, and the longest step has 10.
+_MOST_LONG_STEPS = 100
+_LAUNCH_SECONDS = 1e-3  # More than the host takes to launch a graph.
 _QUEUED_CALLS = 100
 _STALLED_CALLS = 5
 _CYCLES_PER_SECOND = 2e9
 
 
-def calls_per_batch(tokens: int) -> int:
-    return 20 if tokens > 512 else _MOST_CALLS
+def calls_per_batch(tokens: int, few_kernels: bool = False) -> int:
+    """`few_kernels` says that each call has at most three."""
+    return 20 if tokens > 512 else _MOST_CALLS if few_kernels else _MOST_LONG_STEPS
 
 
 def stall(device: torch.device, seconds: float) -> None:
@@ -143,14 +144,12 @@ class GraphTimer(EagerTimer):
     Capturing loads the kernels and allocates the memory, so a replay has nothing left to do that
     could wait on a spinning peer.
 
-    Args:
-        calls: The calls of a batch. A long batch is several launches of a shorter graph.
+    A batch is one launch: with another queued behind it, every fence took a microsecond longer.
     """
 
     def __init__(self, ranks: Ranks, step: Step, check: Callable[[], None], calls: int) -> None:
         super().__init__(ranks, step, check)
-        self._calls = min(calls, _MOST_CALLS_PER_GRAPH)
-        self._launches = calls // self._calls
+        self._calls = calls
         self._graph, self._outputs = ranks.phase(self._capture, in_turn=True)
 
     def run(self) -> Any:
@@ -164,7 +163,7 @@ class GraphTimer(EagerTimer):
             # One thread launches for all, so that no rank starts late for want of the GIL.
             everyone = self._ranks.gather(replays[0])
             replays = everyone if self._ranks.rank == 0 else []
-        return self._median(lambda: _replay(replays, self._launches)) / (self._calls * self._launches) * 1e6
+        return self._median(lambda: _replay(replays)) / self._calls * 1e6
 
     def close(self) -> None:
         self._ranks.phase(self._release, in_turn=True)
@@ -188,18 +187,18 @@ class GraphTimer(EagerTimer):
         return graph, outputs
 
 
-def _replay(replays: list[tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]], launches: int) -> float:
+def _replay(replays: list[tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]]) -> float:
     """Return the device's time. Graphs queue behind a stall, or the launching thread would set the pace."""
-    if not replays:
+    if not replays:  # Events here would fall among the graph that another thread launches on this stream.
         return 0.0
     own_stream = torch.cuda.current_stream()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    stall(own_stream.device, _LAUNCH_SECONDS * len(replays) * launches)
+    stall(own_stream.device, _LAUNCH_SECONDS * len(replays))
     start.record()
     try:
         for stream, _ in replays:
             stream.wait_event(start)
-        for stream, graph in replays * launches:
+        for stream, graph in replays:
             torch.cuda.set_stream(stream)
             graph.replay()
     finally:
