@@ -188,7 +188,9 @@ def measure(ranks: Any, repeats: int, only: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--repeats", type=int, default=7, help="default: %(default)s")
     parser.add_argument("--only", default="", help="the cases with this in their name")
     options = parser.parse_args()

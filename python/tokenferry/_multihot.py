@@ -8,8 +8,8 @@ import torch
 
 from . import _native
 from . import _torch_internals as internals
-from ._streams import stream_of
 from ._errors import InvalidArgument
+from ._streams import stream_of
 
 Tensor = torch.Tensor
 

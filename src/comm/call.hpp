@@ -119,8 +119,8 @@ struct Call : GroupView, PlanView, TransferArguments {
   GatherArguments gather;
 };
 
-/// What selects a low-latency kernel. Each holds only the code that its calls can run, since one that holds all
-/// takes a microsecond longer.
+/// What selects a low-latency kernel. Each holds only the code that its calls can run, since one that holds
+/// all takes a microsecond longer.
 struct LowLatencyKind {
   Half half;
   Offer first_way;

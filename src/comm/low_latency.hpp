@@ -51,7 +51,9 @@ struct Offers {
     return {offers | blocks << kBlocksShift | greater(tokens, 1U) << kTokensShift};
   }
   [[nodiscard]] TF_SHARED bool has(Offer offer) const { return (bits & offer) != 0; }
-  [[nodiscard]] Offer first() const { return has(kSendsPackets) ? kSendsPackets : has(kReachable) ? kReachable : kPushes; }
+  [[nodiscard]] Offer first() const {
+    return has(kSendsPackets) ? kSendsPackets : has(kReachable) ? kReachable : kPushes;
+  }
   [[nodiscard]] TF_SHARED uint32_t blocks() const { return bits >> kBlocksShift & 0xFFFU; }
   [[nodiscard]] TF_SHARED uint32_t tokens() const { return bits >> kTokensShift; }
 };
@@ -179,8 +181,7 @@ struct alignas(64) LowLatency {
   std::byte* base;
   const uint64_t* bases;
   const uint32_t* mask;
-  int64_t packets
-;
+  int64_t packets;
   uint32_t packet_slot_bytes;
   uint32_t rows_offset;  // In a slot of the packet buffer.
   uint32_t rank;

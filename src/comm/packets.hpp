@@ -33,7 +33,7 @@ inline constexpr int kCountsPerPacket = 6;  // Of 16 bits each.
 /// places do not depend on the call, so ranks that disagree on it still find each other's headers.
 struct Message {
   Packet header;  // All zero but the tag, from a rank that takes another algorithm.
-  Packet ready;  // In a combine, after a release fence: peers may now use the rank's tensors.
+  Packet ready;   // In a combine, after a release fence: peers may now use the rank's tensors.
   /// In a dispatch: the rank's Target, then a count for each expert and each rank.
   Packet body[round_up(
       kTargetPackets + ceil_div(kMaxLowLatencyExperts + kMaxLowLatencyRanks, kCountsPerPacket), 2)];

@@ -90,10 +90,12 @@ class OutputWriter {
       const Target& target = ex_.peers[token_.routes[lead].rank].target;
       const auto fill = [&](int64_t output, const Matrix& weights) {
         if (output == 0) return;
-        std::byte* row = ex_.base(token_.routes[lead].rank) + output + int64_t{4} * token_.token_rows[lead] * experts;
+        std::byte* row =
+            ex_.base(token_.routes[lead].rank) + output + int64_t{4} * token_.token_rows[lead] * experts;
         if (target.mask_weights == 0) return copy_floats(ex_.m, weights.data, weights.step, row, experts);
         TF_ROLLED
-        for (int expert = ex_.m.lane(); expert < experts; expert += Machine::kLanes) at<float>(row, 0)[expert] = 0;
+        for (int expert = ex_.m.lane(); expert < experts; expert += Machine::kLanes)
+          at<float>(row, 0)[expert] = 0;
       };
       fill(target.weights, delivery_.weights);
       fill(target.aux_weights, delivery_.aux_weights);

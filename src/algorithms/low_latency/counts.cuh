@@ -118,8 +118,8 @@ class Counts : public Sent {
   TF_DEVICE explicit Counts(const Call& call)
       : Sent(call.low_latency), call_(call), args_(call.low_latency) {}
 
-  /// Whether the groups of a by-expert layout need `place_groups`. A stride has room if every rank's tokens fit
-  /// its share.
+  /// Whether the groups of a by-expert layout need `place_groups`. A stride has room if every rank's tokens
+  /// fit its share.
   [[nodiscard]] TF_DEVICE bool needs_placing() const {
     return state().max_tokens * args_.ranks > args_.expert_stride;
   }

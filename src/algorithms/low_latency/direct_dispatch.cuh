@@ -47,7 +47,8 @@ class DirectDispatch {
     peers_.store_links();
     // The others need not wait for the signal warp's fence, unless it has choices too.
     const bool all_plan = (routes_.size() > kWorkers) | (layout_.checks_layout != 0);
-    if (all_plan | (warp() != kSignalWarp)) unusual = ptx::sync_some_threads(all_plan ? kLowLatencyThreads : kWorkers, unusual);
+    if (all_plan | (warp() != kSignalWarp))
+      unusual = ptx::sync_some_threads(all_plan ? kLowLatencyThreads : kWorkers, unusual);
     if (TF_RARELY(layout_.checks_layout != 0)) unusual |= differs_from_given_layout(call_);
     if (planner() * kCountsPerPacket < layout_.bins) post_counts(unusual);
     Chunk first{};
@@ -56,7 +57,8 @@ class DirectDispatch {
     const uint32_t rank = peers_.lane_rank();
     if (TF_RARELY(__any_sync(kAllLanes, counts_.lacks_room(rank, counts_.total(counts_.bin_of_rank(rank))))))
       return false;
-    if (kByExpert && counts_.needs_placing() && TF_RARELY(!peers_.agree(counts_.place_groups()))) return false;
+    if (kByExpert && counts_.needs_placing() && TF_RARELY(!peers_.agree(counts_.place_groups())))
+      return false;
 
     Machine::let_next_start();
     if (TF_RARELY(args_.streams != 0)) {
@@ -194,13 +196,16 @@ class DirectDispatch {
     for (uint32_t task = row_warp(); sectors.quotient(task) < groups; task += kWarps * blocks()) {
       const uint32_t group = sectors.quotient(task);
       const uint32_t word = kSectorWords * sectors.remainder(task);
-      const uint32_t first = kByExpert ? counts_.first_row(args_.first_expert + group, args_.first_expert) : 32 * group;
-      const uint32_t end = kByExpert ? first + counts_.total(args_.first_expert + group) : lesser(first + 32, tokens);
+      const uint32_t first =
+          kByExpert ? counts_.first_row(args_.first_expert + group, args_.first_expert) : 32 * group;
+      const uint32_t end =
+          kByExpert ? first + counts_.total(args_.first_expert + group) : lesser(first + 32, tokens);
       TF_ROLLED
       for (uint32_t row = first + lane(); row < end; row += 32) {
         const Place to = Place::in_output(args_.base, call_.header.target, row, kByExpert ? group : 0);
-        arrange_words<kSectorWords / 4>(advanced(args_.base + call_.region.staging + 4 * word, row, layout_.landing_step),
-                                        advanced(to.scales, word, to.scale_step), to.scale_step, layout_.scale_words - word);
+        arrange_words<kSectorWords / 4>(
+            advanced(args_.base + call_.region.staging + 4 * word, row, layout_.landing_step),
+            advanced(to.scales, word, to.scale_step), to.scale_step, layout_.scale_words - word);
       }
     }
   }

@@ -206,8 +206,8 @@ class Handshake {
   }
 
  private:
-  /// What a lane awaits from the blocks of its rank, from `next` up to `end`. It is worked out before the fence,
-  /// which everything after it must wait for.
+  /// What a lane awaits from the blocks of its rank, from `next` up to `end`. It is worked out before the
+  /// fence, which everything after it must wait for.
   struct Flags {
     const uint64_t* place;
     uint64_t wanted;
@@ -216,8 +216,8 @@ class Handshake {
   };
 
   [[nodiscard]] TF_DEVICE Flags flags_of(uint32_t steps, uint32_t first_block) const {
-    return {ptx::settled(done_flag(args.base, lane(), first_block)), ptx::settled(stamp(epoch(), steps)), first_block,
-            ptx::settled(has_bit(linked(), lane()) ? state().blocks[lane()] : 0)};
+    return {ptx::settled(done_flag(args.base, lane(), first_block)), ptx::settled(stamp(epoch(), steps)),
+            first_block, ptx::settled(has_bit(linked(), lane()) ? state().blocks[lane()] : 0)};
   }
 
   TF_DEVICE void await_flags(Flags flags, uint32_t stride, Phase phase) {
@@ -227,7 +227,8 @@ class Handshake {
       TF_ROLLED
       while (!reached(ptx::load_flag(flags.place), flags.wanted) && --tries != 0) {
       }
-      if (TF_RARELY(tries == 0)) failed = failed || !flag_came(call, flags.place, flags.wanted, lane(), phase);
+      if (TF_RARELY(tries == 0))
+        failed = failed || !flag_came(call, flags.place, flags.wanted, lane(), phase);
     }
     __syncwarp();
     ptx::fence_acquire_sys();

@@ -32,8 +32,7 @@ class PacketCombine {
     Machine::let_next_start();
     Exit exit(call_);
     exit.count();
-    if (layout_.quarter_chunks.size * args_.tokens <= kWarps * blocks()
-    ) {
+    if (layout_.quarter_chunks.size * args_.tokens <= kWarps * blocks()) {
       sum_packets<1>();
     } else {
       sum_packets<2>();
@@ -60,8 +59,7 @@ class PacketCombine {
          task += kRowWarps * blocks()) {
       const uint32_t index = layout_.chunk_triples.quotient(task);
       // A row's last task is often shorter, and must not fall to the same blocks in every row.
-      const uint32_t turn =
-        layout_.chunk_triples.quotient(index);
+      const uint32_t turn = layout_.chunk_triples.quotient(index);
       const uint32_t chunk = kChunks * layout_.chunk_triples.remainder(task + turn);
       const Segment first = peers_.segments()[peers_.lane_rank() * peers_.segments_per_rank()];
       const uint32_t rows = peers_.load_rows();
@@ -102,8 +100,8 @@ class PacketCombine {
     return row;
   }
 
-  /// A warp takes `kQuarters` of a chunk of a token at a time. Of each, a lane has a packet of each term, which
-  /// holds one word of each of three vectors.
+  /// A warp takes `kQuarters` of a chunk of a token at a time. Of each, a lane has a packet of each term,
+  /// which holds one word of each of three vectors.
   template <uint32_t kQuarters>
   TF_DEVICE void sum_packets() {
     using Share = cuda::Words<3 * kQuarters>;
@@ -114,9 +112,12 @@ class PacketCombine {
       const uint32_t token = quarters.quotient(task);
       const uint32_t chunk = quarters.remainder(task) / 4;
       const uint32_t within = quarters.remainder(task) % 4 * 8 + lane() % 8;
-      const auto vector_of = [&](uint32_t i) { return chunk * kChunkVectors + within + i / 3 * 8 + i % 3 * 32; };
+      const auto vector_of = [&](uint32_t i) {
+        return chunk * kChunkVectors + within + i / 3 * 8 + i % 3 * 32;
+      };
       const auto word_of = [&](std::byte* row, uint32_t i) {
-        return reinterpret_cast<uint32_t*>(row) + (4 * vector_of(0) + lane() / 8) + (i / 3 * 32 + i % 3 * 128);
+        return reinterpret_cast<uint32_t*>(row) + (4 * vector_of(0) + lane() / 8) +
+               (i / 3 * 32 + i % 3 * 128);
       };
       TokenSum<3 * kQuarters, kPartialSums> sum;
       sum.add_biases(call_, token, [&](std::byte* row) {
@@ -130,11 +131,13 @@ class PacketCombine {
       for_batches(terms_, token, [&](const ListedTerm* batch) {
         Packet packets[kQuarters * kTermsInFlight];
         peers_.await_all(
-            packets, [&](uint32_t i) { return batch[i / kQuarters].present(); }, [&](uint32_t i) { return in_cell(first, batch[i / kQuarters].index) + i % kQuarters * 8; },
+            packets, [&](uint32_t i) { return batch[i / kQuarters].present(); },
+            [&](uint32_t i) { return in_cell(first, batch[i / kQuarters].index) + i % kQuarters * 8; },
             [&](uint32_t i) { return batch[i / kQuarters].rank; });
         for (uint32_t term = 0; term < kTermsInFlight; ++term) {
           Share words;
-          for (uint32_t i = 0; i < 3 * kQuarters; ++i) words.word[i] = packets[kQuarters * term + i / 3].word[i % 3];
+          for (uint32_t i = 0; i < 3 * kQuarters; ++i)
+            words.word[i] = packets[kQuarters * term + i / 3].word[i % 3];
           sum.add_term(words, batch[term]);
         }
       });

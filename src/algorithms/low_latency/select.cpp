@@ -146,7 +146,8 @@ class Selector {
     const uint32_t step = 4 * kSectorWords * sectors.size;
     if (call_.ranks == 1 || !scatters_scales(call_) ||
         int64_t{tokens_} * call_.row_bytes <= thresholds_.scattered_scales_bytes / 8 ||
-        int64_t{step} * target.layout_rows > std::min<int64_t>(call_.region.staging_slot_bytes * kStagingSlots, kMaxRows))
+        int64_t{step} * target.layout_rows >
+            std::min<int64_t>(call_.region.staging_slot_bytes * kStagingSlots, kMaxRows))
       return;
     own.landing_step = step;
     own.landing_sectors = sectors;
@@ -269,7 +270,10 @@ class Selector {
     layout_.streams = layout_.tokens * (known_.reachable || split_ ? 1 : 2) > kMostTokensInOneStage ? 1 : 0;
     own.local_experts = Extent::of(layout_.local_experts);
     // A lane takes two vectors at a time if it has more than eight in all.
-    own.span_vectors = layout_.streams == 0 || layout_.tokens * layout_.vectors <= 8 * kLowLatencyThreads * known_.blocks ? 32 : 64;
+    own.span_vectors =
+        layout_.streams == 0 || layout_.tokens * layout_.vectors <= 8 * kLowLatencyThreads * known_.blocks
+            ? 32
+            : 64;
     own.spans = Extent::of(ceil_div(layout_.vectors, own.span_vectors));
     own.quarter_chunks = Extent::of(4 * layout_.chunks.size);
     own.parts = Extent::of(ceil_div(layout_.vectors, kPartVectors));

@@ -193,7 +193,8 @@ class MailboxReader {
 [[nodiscard]] TF_DEVICE bool receive_from_mailboxes(const Call& call) {
   Machine machine(block(), blocks());
   const Exchange<Machine> ex(machine, call);
-  return TF_RARELY(call.low_latency.by_expert == 0) ? MailboxReader<false>(ex).run() : MailboxReader<true>(ex).run();
+  return TF_RARELY(call.low_latency.by_expert == 0) ? MailboxReader<false>(ex).run()
+                                                    : MailboxReader<true>(ex).run();
 }
 
 }  // namespace tokenferry::low_latency

@@ -126,9 +126,8 @@ class CudaBackend final : public Backend {
                   combine_entry(protocol::kFp16), combine_entry(protocol::kFp32), gather_entry(),
                   pipeline_entry(), fetch_entry()});
     load_low_latency_kernels();
-    load_kernels({dispatch_entry(Encoding::kMicroscaled),
-                  combine_entry(protocol::kCastBf16), arrange_scales_entry(), await_signals_entry(),
-                  signalled_combine_entry()});
+    load_kernels({dispatch_entry(Encoding::kMicroscaled), combine_entry(protocol::kCastBf16),
+                  arrange_scales_entry(), await_signals_entry(), signalled_combine_entry()});
     load_kernels({balance_entry(false), move_entry(false), place_entry()});
     load_kernels({raised_failure_entry(), disowned_call_entry(), dropped_choices_entry()});
     remote_writes_ = RemoteWrites::of(properties);
@@ -252,7 +251,8 @@ class CudaBackend final : public Backend {
       }
       if (const auto shared_bytes = static_cast<int>(call.low_latency.shared_bytes); shared_bytes != 0) {
         const auto kind = protocol::LowLatencyKind::of(call);
-        return start(operation == protocol::kCombine ? low_latency_combine_entry(kind) : low_latency_dispatch_entry(kind),
+        return start(operation == protocol::kCombine ? low_latency_combine_entry(kind)
+                                                     : low_latency_dispatch_entry(kind),
                      call, blocks, protocol::kLowLatencyThreads, shared_bytes, stream, true);
       }
       start(entry_for(call), call, blocks, only_signals ? kBlockThreads : threads_for(call),
@@ -393,7 +393,8 @@ class CudaBackend final : public Backend {
           for (const Encoding encoding : {Encoding::kVerbatim, Encoding::kE4m3, Encoding::kMicroscaled})
             entries.insert(low_latency_dispatch_entry({half, way, by_expert, false, encoding}));
           for (const bool partial_sums : {false, true})
-            entries.insert(low_latency_combine_entry({half, way, by_expert, partial_sums, Encoding::kVerbatim}));
+            entries.insert(
+                low_latency_combine_entry({half, way, by_expert, partial_sums, Encoding::kVerbatim}));
         }
       }
     }

@@ -14,7 +14,8 @@ using namespace protocol;
 template <Half kHalf, bool kByExpert = false, bool kPartialSums = false, Offer kFirstWay = kPushes>
 __global__ void __launch_bounds__(kLowLatencyThreads, 1) combine_kernel(const __grid_constant__ Call call) {
 #if __CUDA_ARCH__ >= 900
-  if (TF_RARELY(!(combine<kHalf, kByExpert, kPartialSums, kFirstWay>(call)))) fall_back<Combine<Machine, kBf16>>(call);
+  if (TF_RARELY(!(combine<kHalf, kByExpert, kPartialSums, kFirstWay>(call))))
+    fall_back<Combine<Machine, kBf16>>(call);
 #endif
 }
 
@@ -23,8 +24,7 @@ const void* combine_entry(const LowLatencyKind& kind) {
   return reinterpret_cast<const void*>(
       kind.half == kSend                ? combine_kernel<kSend>
       : kind.half == kReceive           ? combine_kernel<kReceive, kByExpert, kPartialSums>
-      :
-       kind.first_way == kSendsPackets ? combine_kernel<kWhole, kByExpert, kPartialSums, kSendsPackets>
+      : kind.first_way == kSendsPackets ? combine_kernel<kWhole, kByExpert, kPartialSums, kSendsPackets>
       : kind.first_way == kReachable    ? combine_kernel<kWhole, kByExpert, kPartialSums, kReachable>
                                         : combine_kernel<kWhole, kByExpert, kPartialSums, kPushes>);
 }
@@ -33,6 +33,7 @@ const void* combine_entry(const LowLatencyKind& kind) {
 
 const void* tokenferry::cuda::low_latency_combine_entry(const protocol::LowLatencyKind& kind) {
   if (kind.by_expert)
-    return kind.partial_sums ? low_latency::combine_entry<true, true>(kind) : low_latency::combine_entry<true, false>(kind);
+    return kind.partial_sums ? low_latency::combine_entry<true, true>(kind)
+                             : low_latency::combine_entry<true, false>(kind);
   return low_latency::combine_entry<false, false>(kind);
 }

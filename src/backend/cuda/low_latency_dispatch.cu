@@ -15,7 +15,8 @@ template <Encoding kEncoding, Half kHalf, bool kByExpert = false>
 __global__ void __launch_bounds__(kLowLatencyThreads, 1) dispatch_kernel(const __grid_constant__ Call call) {
 #if __CUDA_ARCH__ >= 900
   if (TF_RARELY(call.low_latency.follows_balancing != 0) && is_void_cold(call)) return;
-  if (TF_RARELY(!(dispatch<kEncoding, kHalf, kByExpert>(call)))) fall_back<Dispatch<Machine, kEncoding>>(call);
+  if (TF_RARELY(!(dispatch<kEncoding, kHalf, kByExpert>(call))))
+    fall_back<Dispatch<Machine, kEncoding>>(call);
 #endif
 }
 
@@ -32,5 +33,6 @@ const void* dispatch_entry(const LowLatencyKind& kind) {
 const void* tokenferry::cuda::low_latency_dispatch_entry(const protocol::LowLatencyKind& kind) {
   using enum protocol::Encoding;
   if (kind.encoding == kMicroscaled) return low_latency::dispatch_entry<kMicroscaled>(kind);
-  return kind.encoding == kE4m3 ? low_latency::dispatch_entry<kE4m3>(kind) : low_latency::dispatch_entry<kVerbatim>(kind);
+  return kind.encoding == kE4m3 ? low_latency::dispatch_entry<kE4m3>(kind)
+                                : low_latency::dispatch_entry<kVerbatim>(kind);
 }

@@ -286,7 +286,9 @@ def test_random_formats(threads, ranks, way):
     run_engines(threads, ranks, run, way)
 
 
-@pytest.mark.parametrize(("small_batch_bytes", "scattered_bytes"), [(0, 0), (4096 * KIB, 0), (4096 * KIB, 300 * KIB)])
+@pytest.mark.parametrize(
+    ("small_batch_bytes", "scattered_bytes"), [(0, 0), (4096 * KIB, 0), (4096 * KIB, 300 * KIB)]
+)
 def test_scales_that_the_receiver_arranges(threads, small_batch_bytes, scattered_bytes):
     """More than a tile of rows for each expert. Rank 1 has no tokens, so its scales come to their places.
     With 300 KiB, only the low-latency algorithm arranges them."""
@@ -304,7 +306,12 @@ def test_scales_that_the_receiver_arranges(threads, small_batch_bytes, scattered
             sent = [wide.cast(rank, "fp8")[1] for rank in range(case.ranks)]
             assert_same_bits(got.scales.cpu().flatten(0, -2)[expected.real_rows], expected.gather(sent))
 
-    run_engines(threads, 3, run, tuning={"scattered_scales_bytes": scattered_bytes, "small_batch_bytes": small_batch_bytes})
+    run_engines(
+        threads,
+        3,
+        run,
+        tuning={"scattered_scales_bytes": scattered_bytes, "small_batch_bytes": small_batch_bytes},
+    )
 
 
 def test_a_cast_combine_moves_only_its_own_bytes_and_keeps_what_is_not_finite(threads):

@@ -116,7 +116,9 @@ class Session:
         return replace(counted, us=us, in_arena=all(self._ranks.gather(in_arena)))
 
     def _calls(self, case: Case) -> int:
-        calls = calls_per_batch(self._reference.workload.tokens, self._kind is EnginePath and case.mode is None)
+        calls = calls_per_batch(
+            self._reference.workload.tokens, self._kind is EnginePath and case.mode is None
+        )
         # Each of the baseline's calls is dozens of kernels.
         return max(4, calls // 5) if self._kind is BaselinePath else calls
 
