@@ -34,9 +34,9 @@ struct Thresholds {
   /// larger, but need neither the counts before them nor a fence behind them. That pays up to 8 FP8 rows.
   int64_t tagged_dispatch_bytes = 56 << 10;
   /// The same for a combine whose rows would have to be copied anyway, and for one whose rows lie in the
-  /// arena: 8 and 4 BF16 rows. The by-expert layout gets half.
+  /// arena: 8 BF16 rows. The by-expert layout gets half.
   int64_t tagged_combine_bytes = 112 << 10;
-  int64_t tagged_arena_bytes = 56 << 10;
+  int64_t tagged_arena_bytes = 112 << 10;
 };
 
 /// What the host knows beside the call itself.

@@ -107,12 +107,16 @@ struct GatherArguments {
   int64_t bytes;
 };
 
-struct Call : GroupView, PlanView, TransferArguments {
+/// These come first, since a launch has the start of its arguments at hand soonest.
+struct LowLatencyArguments {
+  LowLatency low_latency;
+};
+
+struct Call : LowLatencyArguments, GroupView, PlanView, TransferArguments {
   Header header;
   int32_t half;
   int32_t split_slot;
   int32_t mask_on_timeout;
-  LowLatency low_latency;
   PlanArguments planning;
   DispatchArguments dispatch;
   CombineArguments combine;

@@ -16,6 +16,8 @@ inline constexpr uint32_t kChunkVectors = 3 * 32;
 /// A lane has one word of a chunk's scales, which in NVFP4 is enough for two vectors.
 inline constexpr uint32_t kNvfp4ChunkVectors = 2 * 32;
 inline constexpr uint32_t kChunkPackets = 4 * 32;
+/// In a combine, a warp sends this many chunks at a time.
+inline constexpr uint32_t kChunksInFlight = 4;
 /// In a dispatch, a lane adds a packet with a word of scales.
 inline constexpr uint32_t kDispatchChunkPackets = kChunkPackets + 32;
 /// The least that crosses a link is a sector of 32 bytes.
@@ -160,7 +162,7 @@ struct LowLatencyCombine {
   uint32_t id_words;  // Of each entry of `active`, if it must match the plan.
   Extent spans;       // A warp sums one at a time.
   Extent quarter_chunks;
-  Extent chunk_triples;
+  Extent chunk_sets;  // A warp sends one as packets at a time.
   uint32_t span_vectors;
   uint32_t given_rows;
   uint32_t most_packet_rows;

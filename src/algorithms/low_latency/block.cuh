@@ -19,7 +19,7 @@ using Vector = cuda::Words<4>;
 
 struct Machine : cuda::Machine {
   using cuda::Machine::Machine;
-  /// Waiting for all arguments first would cost these kernels more than it saves.
+  /// Waiting for all arguments first would cost these kernels more than it saves; see `fetch_arguments`.
   TF_DEVICE static void await_earlier_work(const Call& /*call*/) { ptx::await_earlier_grids(); }
 };
 
@@ -38,6 +38,15 @@ TF_DEVICE uint32_t blocks() { return gridDim.x; }
 // signal warp is the last of the planners.
 TF_DEVICE uint32_t row_warp() { return warp() * blocks() + block(); }
 TF_DEVICE uint32_t planner() { return ((thread() + 32) ^ (kLowLatencyThreads - 32)) % kLowLatencyThreads; }
+
+/// The constant cache fetches one line of arguments after the other, and in a long graph each comes from
+/// memory. So a warp brings all of them to L2 at once.
+TF_DEVICE void fetch_arguments(const Call& call) {
+  constexpr uint32_t kLineBytes = 64;
+  const uint32_t line = thread() - kLowLatencyThreads / 2;
+  if (line < sizeof(Call) / kLineBytes)
+    ptx::prefetch_line(ptx::settled(reinterpret_cast<const std::byte*>(&call) + line * kLineBytes));
+}
 
 template <class T>
 TF_DEVICE T* in_shared(uint32_t offset) {

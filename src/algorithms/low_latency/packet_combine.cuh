@@ -17,8 +17,9 @@ class PacketCombine {
   [[nodiscard]] TF_DEVICE bool run() {
     const uint32_t id = warp() == kSignalWarp ? peers_.begin(kSendsPackets) : 0;
     if (warp() < kRowWarps) send_rows();
-    peers_.failed = terms_.list<kByExpert, kPartialSums>([&] { return peers_.epoch(); },
-                                                         [](const Whereabouts& term) { return term.cell; });
+    peers_.failed = terms_.list<kByExpert, kPartialSums>(
+        [&] { return peers_.epoch(); },
+        [&](const Whereabouts& term) { return stays(term.route.rank) ? term.row : term.cell; });
     bool objects = false;
     if (warp() == kSignalWarp) {
       const Packet* header = &peers_.message(args_.base, peers_.lane_rank())->header;
@@ -32,10 +33,10 @@ class PacketCombine {
     Machine::let_next_start();
     Exit exit(call_);
     exit.count();
-    if (layout_.quarter_chunks.size * args_.tokens <= kWarps * blocks()) {
-      sum_packets<1>();
-    } else {
+    if (has_many_sums()) {
       sum_packets<2>();
+    } else {
+      sum_packets<1>();
     }
     terms_.count_crossed_bytes();
     exit.finish(peers_.epoch(), peers_.failed);
@@ -45,47 +46,54 @@ class PacketCombine {
  private:
   /// The next two have the terms of eight tokens.
   static constexpr uint32_t kRowWarps = kSignalWarp - 2;
-  static constexpr uint32_t kChunks = 3;
 
   [[nodiscard]] TF_DEVICE Packet* in_cell(Packet* first, uint32_t cell) const {
     return advanced(first, cell, args_.chunks.size * kChunkPackets * sizeof(Packet));
   }
 
-  /// A warp sends three chunks of a row at a time. By token a row's number is known at once, so it loads in
-  /// the same trip as the segments that say where it goes.
+  [[nodiscard]] TF_DEVICE bool has_many_sums() const {
+    return layout_.quarter_chunks.size * args_.tokens > kWarps * blocks();
+  }
+
+  /// Where bytes set the pace, a token's one row on its own rank is read in place.
+  [[nodiscard]] TF_DEVICE bool stays(uint32_t rank) const {
+    return !kByExpert && has_many_sums() && rank == args_.rank;
+  }
+
+  /// A warp sends every `chunk_sets`th chunk of a row. By token a row's number is known at once, so it loads
+  /// in the same trip as the segments that say where it goes.
   TF_DEVICE void send_rows() const {
+    const Extent& sets = layout_.chunk_sets;
     TF_ROLLED
-    for (uint32_t task = row_warp(); layout_.chunk_triples.quotient(task) < layout_.most_packet_rows;
+    for (uint32_t task = row_warp(); sets.quotient(task) < layout_.most_packet_rows;
          task += kRowWarps * blocks()) {
-      const uint32_t index = layout_.chunk_triples.quotient(task);
-      // A row's last task is often shorter, and must not fall to the same blocks in every row.
-      const uint32_t turn = layout_.chunk_triples.quotient(index);
-      const uint32_t chunk = kChunks * layout_.chunk_triples.remainder(task + turn);
+      const uint32_t index = sets.quotient(task);
+      const auto chunk = [&](uint32_t i) { return sets.remainder(task) + i * sets.size; };
       const Segment first = peers_.segments()[peers_.lane_rank() * peers_.segments_per_rank()];
       const uint32_t rows = peers_.load_rows();
-      Chunk chunks[kChunks];
+      Chunk chunks[kChunksInFlight];
       const auto load = [&](uint32_t row) {
-        for (uint32_t i = 0; i < kChunks; ++i)
-          chunks[i] = Chunk::load_vectors(args_, args_.x.row(row), chunk + i);
+        for (uint32_t i = 0; i < kChunksInFlight; ++i)
+          chunks[i] = Chunk::load_vectors(args_, args_.x.row(row), chunk(i));
       };
       if (!kByExpert) load(index);
       // The last rank that starts at or before the row has it.
       const uint32_t source =
           __popc(__ballot_sync(kAllLanes, (lane() < args_.ranks) & (first.first <= index))) - 1;
-      Packet* on_lane_rank =
-          in_cell(peers_.row_packet(peers_.base(), chunk * kChunkPackets), first.cell + index - first.first);
+      Packet* on_lane_rank = in_cell(peers_.row_packet(peers_.base(), 0), first.cell + index - first.first);
       Packet* to = ptx::settled(from_lane(on_lane_rank, source % 32) + lane());
       if ((index >= rows) | (peers_.most_tokens() > layout_.most_packet_tokens)) return;
-      bool sends = has_bit(peers_.linked(), source);
+      bool sends = has_bit(peers_.linked(), source) & !stays(source);
       if (kByExpert) {
         const uint32_t row = find_row(peers_.segments() + source * args_.local_experts, index);
         sends &= row < layout_.given_rows;
         load(sends ? row : 0);
       }
-      for (uint32_t i = 0; i < kChunks; ++i) {
-        if (sends & (chunk + i < args_.chunks.size)) chunks[i].send(to + i * kChunkPackets, peers_.tag());
+      for (uint32_t i = 0; i < kChunksInFlight; ++i) {
+        if (sends & (chunk(i) < args_.chunks.size))
+          chunks[i].send(to + chunk(i) * kChunkPackets, peers_.tag());
       }
-      if (layout_.chunk_triples.quotient(task + kRowWarps * blocks()) >= rows) return;
+      if (sets.quotient(task + kRowWarps * blocks()) >= rows) return;
     }
   }
 
@@ -119,25 +127,33 @@ class PacketCombine {
         return reinterpret_cast<uint32_t*>(row) + (4 * vector_of(0) + lane() / 8) +
                (i / 3 * 32 + i % 3 * 128);
       };
-      TokenSum<3 * kQuarters, kPartialSums> sum;
-      sum.add_biases(call_, token, [&](std::byte* row) {
+      const auto load = [&](std::byte* row, bool wanted = true) {
         Share words{};
         for (uint32_t i = 0; i < 3 * kQuarters; ++i)
-          words.word[i] = ptx::load_word_if(vector_of(i) < args_.vectors, word_of(row, i));
+          words.word[i] = ptx::load_word_if(wanted & (vector_of(i) < args_.vectors), word_of(row, i));
         return words;
-      });
+      };
+      TokenSum<3 * kQuarters, kPartialSums> sum;
+      sum.add_biases(call_, token, load);
       Packet* first =
           ptx::settled(peers_.row_packet(args_.base, chunk * kChunkPackets + lane() / 8 * 32 + within));
       for_batches(terms_, token, [&](const ListedTerm* batch) {
+        const auto stayed = [&](uint32_t term) { return kQuarters > 1 && stays(batch[term].rank); };
+        Share own{};
+        if constexpr (!kByExpert && kQuarters > 1) {
+          const uint32_t end =
+              __reduce_max_sync(kAllLanes, stayed(lane() % 8) ? batch[lane() % 8].index + 1 : 0);
+          own = load(args_.x.row(end - 1), end != 0);
+        }
         Packet packets[kQuarters * kTermsInFlight];
         peers_.await_all(
-            packets, [&](uint32_t i) { return batch[i / kQuarters].present(); },
+            packets, [&](uint32_t i) { return batch[i / kQuarters].present() & !stayed(i / kQuarters); },
             [&](uint32_t i) { return in_cell(first, batch[i / kQuarters].index) + i % kQuarters * 8; },
             [&](uint32_t i) { return batch[i / kQuarters].rank; });
         for (uint32_t term = 0; term < kTermsInFlight; ++term) {
           Share words;
           for (uint32_t i = 0; i < 3 * kQuarters; ++i)
-            words.word[i] = packets[kQuarters * term + i / 3].word[i % 3];
+            words.word[i] = stayed(term) ? own.word[i] : packets[kQuarters * term + i / 3].word[i % 3];
           sum.add_term(words, batch[term]);
         }
       });

@@ -60,7 +60,7 @@ class Returns : public Handshake {
 
   /// Memory would idle during the handshake, so a warp fetches the rows that are needed first.
   TF_DEVICE void prefetch_rows() const {
-    constexpr uint32_t kEarlyRows = kByExpert ? 1 : 10;  // Of each segment.
+    constexpr uint32_t kEarlyRows = kByExpert ? 1 : 16;  // Of each segment.
     TF_ROLLED
     for (uint32_t index = lane() * blocks() + block(); index < kEarlyRows * args.ranks * segments_per_rank();
          index += 32 * blocks()) {

@@ -189,7 +189,7 @@ class Selector {
     const uint32_t warps_per_chunk = kLowLatencyThreads / 32 * 2 / 3 * known_.blocks / std::max(chunks, 1U);
     own.packet_fan_shift = std::bit_width(std::clamp(std::min(warps_per_chunk, layout_.top_k), 1U, 8U)) - 1;
     own.packet_tasks = chunks << own.packet_fan_shift;
-    layout_.streams = layout_.tokens >= kMostTokensInOneStage ? 1 : 0;
+    layout_.streams = layout_.tokens > kMostTokensInOneStage ? 1 : 0;
     own.fan_shift = split_ ? 0 : own.packet_fan_shift;
     own.row_tasks = chunks << own.fan_shift;
     own.token_room = std::min<uint32_t>(target.token_limit, kMaxPacketTokens);
@@ -244,7 +244,7 @@ class Selector {
     own.mailbox_tokens = static_cast<uint32_t>(
         std::min<int64_t>(call_.region.mailbox_slot_bytes / call_.in_mailbox.record_bytes, kMaxRows));
     layout_.chunks = Extent::of(ceil_div(layout_.vectors, kChunkVectors));
-    own.chunk_triples = Extent::of(ceil_div(layout_.chunks.size, 3U));
+    own.chunk_sets = Extent::of(ceil_div(layout_.chunks.size, kChunksInFlight));
     const int cells = agreed_.by_expert != 0 ? agreed_.top_k : std::min(agreed_.top_k, call_.ranks);
     own.cell_bytes = round_up(call_.row_bytes, 128);
     const auto tokens_in = [&](int64_t room, int64_t cell_bytes) {
@@ -267,13 +267,11 @@ class Selector {
 
     own.own_tokens = tokens_ / known_.blocks;
     // Rows that are copied first take twice the room.
-    layout_.streams = layout_.tokens * (known_.reachable || split_ ? 1 : 2) > kMostTokensInOneStage ? 1 : 0;
+    layout_.streams = layout_.tokens * (known_.reachable || split_ ? 1 : 2) >= kMostTokensInOneStage ? 1 : 0;
     own.local_experts = Extent::of(layout_.local_experts);
-    // A lane takes two vectors at a time if it has more than eight in all.
-    own.span_vectors =
-        layout_.streams == 0 || layout_.tokens * layout_.vectors <= 8 * kLowLatencyThreads * known_.blocks
-            ? 32
-            : 64;
+    // A lane takes two vectors at a time if that halves its turns.
+    const uint32_t turns = ceil_div(layout_.tokens * layout_.vectors, kLowLatencyThreads * known_.blocks);
+    own.span_vectors = layout_.streams != 0 && (turns % 2 == 0 || turns > 8) ? 64 : 32;
     own.spans = Extent::of(ceil_div(layout_.vectors, own.span_vectors));
     own.quarter_chunks = Extent::of(4 * layout_.chunks.size);
     own.parts = Extent::of(ceil_div(layout_.vectors, kPartVectors));

@@ -14,6 +14,7 @@ using namespace protocol;
 template <Half kHalf, bool kByExpert = false, bool kPartialSums = false, Offer kFirstWay = kPushes>
 __global__ void __launch_bounds__(kLowLatencyThreads, 1) combine_kernel(const __grid_constant__ Call call) {
 #if __CUDA_ARCH__ >= 900
+  fetch_arguments(call);
   if (TF_RARELY(!(combine<kHalf, kByExpert, kPartialSums, kFirstWay>(call))))
     fall_back<Combine<Machine, kBf16>>(call);
 #endif

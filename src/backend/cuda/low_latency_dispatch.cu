@@ -14,6 +14,7 @@ using namespace protocol;
 template <Encoding kEncoding, Half kHalf, bool kByExpert = false>
 __global__ void __launch_bounds__(kLowLatencyThreads, 1) dispatch_kernel(const __grid_constant__ Call call) {
 #if __CUDA_ARCH__ >= 900
+  fetch_arguments(call);
   if (TF_RARELY(call.low_latency.follows_balancing != 0) && is_void_cold(call)) return;
   if (TF_RARELY(!(dispatch<kEncoding, kHalf, kByExpert>(call))))
     fall_back<Dispatch<Machine, kEncoding>>(call);
