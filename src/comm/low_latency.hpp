@@ -17,7 +17,7 @@ inline constexpr uint32_t kChunkVectors = 3 * 32;
 inline constexpr uint32_t kNvfp4ChunkVectors = 2 * 32;
 inline constexpr uint32_t kChunkPackets = 4 * 32;
 /// In a combine, a warp sends this many chunks at a time.
-inline constexpr uint32_t kChunksInFlight = 4;
+inline constexpr uint32_t kChunksInFlight = 3;
 /// In a dispatch, a lane adds a packet with a word of scales.
 inline constexpr uint32_t kDispatchChunkPackets = kChunkPackets + 32;
 /// The least that crosses a link is a sector of 32 bytes.

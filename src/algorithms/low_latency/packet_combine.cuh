@@ -16,12 +16,13 @@ class PacketCombine {
   /// Returns false if the block must try the next way.
   [[nodiscard]] TF_DEVICE bool run() {
     const uint32_t id = warp() == kSignalWarp ? peers_.begin(kSendsPackets) : 0;
-    if (warp() < kRowWarps) send_rows();
     peers_.failed = terms_.list<kByExpert, kPartialSums>(
         [&] { return peers_.epoch(); },
         [&](const Whereabouts& term) { return stays(term.route.rank) ? term.row : term.cell; });
     bool objects = false;
-    if (warp() == kSignalWarp) {
+    if (warp() != kSignalWarp) {
+      send_rows();
+    } else {
       const Packet* header = &peers_.message(args_.base, peers_.lane_rank())->header;
       objects =
           !peers_.receive(kSendsPackets, id, lane(), true, header, [](Offers /*theirs*/) { return false; })
@@ -44,9 +45,6 @@ class PacketCombine {
   }
 
  private:
-  /// The next two have the terms of eight tokens.
-  static constexpr uint32_t kRowWarps = kSignalWarp - 2;
-
   [[nodiscard]] TF_DEVICE Packet* in_cell(Packet* first, uint32_t cell) const {
     return advanced(first, cell, args_.chunks.size * kChunkPackets * sizeof(Packet));
   }
@@ -57,7 +55,7 @@ class PacketCombine {
 
   /// Where bytes set the pace, a token's one row on its own rank is read in place.
   [[nodiscard]] TF_DEVICE bool stays(uint32_t rank) const {
-    return !kByExpert && has_many_sums() && rank == args_.rank;
+    return !kByExpert & has_many_sums() & (rank == args_.rank);
   }
 
   /// A warp sends every `chunk_sets`th chunk of a row. By token a row's number is known at once, so it loads
@@ -66,7 +64,7 @@ class PacketCombine {
     const Extent& sets = layout_.chunk_sets;
     TF_ROLLED
     for (uint32_t task = row_warp(); sets.quotient(task) < layout_.most_packet_rows;
-         task += kRowWarps * blocks()) {
+         task += kSignalWarp * blocks()) {
       const uint32_t index = sets.quotient(task);
       const auto chunk = [&](uint32_t i) { return sets.remainder(task) + i * sets.size; };
       const Segment first = peers_.segments()[peers_.lane_rank() * peers_.segments_per_rank()];
@@ -93,7 +91,7 @@ class PacketCombine {
         if (sends & (chunk(i) < args_.chunks.size))
           chunks[i].send(to + chunk(i) * kChunkPackets, peers_.tag());
       }
-      if (sets.quotient(task + kRowWarps * blocks()) >= rows) return;
+      if (sets.quotient(task + kSignalWarp * blocks()) >= rows) return;
     }
   }
 
@@ -138,9 +136,10 @@ class PacketCombine {
       Packet* first =
           ptx::settled(peers_.row_packet(args_.base, chunk * kChunkPackets + lane() / 8 * 32 + within));
       for_batches(terms_, token, [&](const ListedTerm* batch) {
-        const auto stayed = [&](uint32_t term) { return kQuarters > 1 && stays(batch[term].rank); };
+        constexpr bool kOwnRowStays = !kByExpert && kQuarters > 1;
+        const auto stayed = [&](uint32_t term) { return kOwnRowStays & (batch[term].rank == args_.rank); };
         Share own{};
-        if constexpr (!kByExpert && kQuarters > 1) {
+        if constexpr (kOwnRowStays) {
           const uint32_t end =
               __reduce_max_sync(kAllLanes, stayed(lane() % 8) ? batch[lane() % 8].index + 1 : 0);
           own = load(args_.x.row(end - 1), end != 0);

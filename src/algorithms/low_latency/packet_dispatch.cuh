@@ -23,6 +23,7 @@ class PacketDispatch {
  private:
   /// The last warps write tables, and no rows.
   static constexpr uint32_t kTableWarps = 2;
+  static constexpr uint32_t kRowWarps = kWarps - kTableWarps;
 
   TF_DEVICE explicit PacketDispatch(const Call& call)
       : call_(call),
@@ -51,7 +52,7 @@ class PacketDispatch {
     Machine::let_next_start();
     Exit exit(call_);
     const PlanWriter<kByExpert, MarkedCounts> writer(call_, peers_.epoch());
-    if (warp() < kWarps - kTableWarps) {
+    if (warp() < kRowWarps) {
       receive_rows();
     } else {
       exit.count();
@@ -161,25 +162,42 @@ class PacketDispatch {
 
   TF_DEVICE void receive_rows() {
     const uint64_t here = counts_.tokens(counts_.bin_of_rank(args_.rank));
+    if (__popcll(here) * args_.chunks.size <= kRowWarps * blocks()) {
+      receive_rows<1>(here, args_.chunks);
+    } else {
+      receive_rows<2>(here, layout_.chunk_pairs);
+    }
+  }
+
+  /// A warp takes `kChunks` of a row at a time, which is one of its `parts`.
+  template <uint32_t kChunks>
+  TF_DEVICE void receive_rows(uint64_t here, const Extent& parts) {
+    constexpr uint32_t kPackets = kDispatchChunkPackets / 32;
     // A lane has the rows up to two of the tokens.
     const uint32_t low = __popc(static_cast<uint32_t>(here) << (31 - lane()));
     const uint32_t high = __popcll(here << (31 - lane()));
     TF_ROLLED
-    for (uint32_t task = row_warp(); args_.chunks.quotient(task) < __popcll(here);
-         task += (kWarps - kTableWarps) * blocks()) {
-      const uint32_t row = args_.chunks.quotient(task);
-      const uint32_t chunk = args_.chunks.remainder(task);
+    for (uint32_t task = row_warp(); parts.quotient(task) < __popcll(here); task += kRowWarps * blocks()) {
+      const uint32_t row = parts.quotient(task);
+      const uint32_t chunk = kChunks * parts.remainder(task);
       const uint32_t token =
           __popc(__ballot_sync(kAllLanes, low <= row)) + __popc(__ballot_sync(kAllLanes, high <= row));
       const Packet* from = ptx::settled(chunk_packets(args_.base, token, chunk) + lane());
-      Packet packets[5];
+      const auto wanted = [&](uint32_t i) {
+        return (i < kPackets || chunk + 1 < args_.chunks.size) &
+               (i % kPackets < 4 || lane() < layout_.chunk_scales);
+      };
+      Packet packets[kChunks * kPackets];
       peers_.await_all(
-          packets, [&](uint32_t i) { return i < 4 || lane() < layout_.chunk_scales; },
-          [&](uint32_t i) { return from + 32 * i; },
+          packets, wanted, [&](uint32_t i) { return from + 32 * i; },
           [&](uint32_t /*i*/) { return token >> layout_.source_shift; });
       const uint32_t index = routes_.index_in(token);
-      delivery_of(index, lane(), row)
-          .store_here(call_, Chunk::of(packets, packets[4].word[0]), chunk, routes_.choice(index).owns_row());
+      const TokenDelivery<kByExpert> delivery = delivery_of(index, lane(), row);
+      for (uint32_t i = 0; i < kChunks; ++i) {
+        const Packet* own = packets + i * kPackets;
+        delivery.store_here(call_, Chunk::of(own, own[4].word[0]), chunk + i,
+                            routes_.choice(index).owns_row());
+      }
     }
   }
 
