@@ -155,7 +155,7 @@ class Handshake {
     // After a long wait it starts afresh, so that no packet takes registers during that call.
     TF_ROLLED
     for (;;) {
-      for (uint32_t i = 0; i < kCount; ++i) packets[i] = {{}, tag() + (wanted(i) & !failed ? 1 : 0)};
+      for (uint32_t i = 0; i < kCount; ++i) packets[i] = {{}, tag() + (wanted(i) ? 1 : 0)};
       TF_ROLLED
       for (int tries = 0; tries < Machine::kSpins; ++tries) {
         uint32_t missing = 0;
@@ -166,9 +166,15 @@ class Handshake {
         if (!TF_RARELY(missing != 0)) return;
       }
       uint32_t late = 0;
-      for (uint32_t i = 1; i < kCount; ++i) late = packets[i].tag != tag() ? i : late;
-      await_long(place(late), peer(late), kTransfer, false);
+      const Packet* late_place = place(0);
+      for (uint32_t i = 1; i < kCount; ++i) {
+        if (packets[i].tag == tag()) continue;
+        late = i;
+        late_place = place(i);
+      }
+      if (!await_long(late_place, peer(late), kTransfer, false)) break;
     }
+    for (Packet& packet : packets) packet = {};
   }
 
   /// A barrier. Returns whether the way goes ahead.

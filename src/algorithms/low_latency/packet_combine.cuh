@@ -144,10 +144,13 @@ class PacketCombine {
               __reduce_max_sync(kAllLanes, stayed(lane() % 8) ? batch[lane() % 8].index + 1 : 0);
           own = load(args_.x.row(end - 1), end != 0);
         }
+        const Packet* places[kTermsInFlight];
+        for (uint32_t term = 0; term < kTermsInFlight; ++term)
+          places[term] = ptx::settled(in_cell(first, batch[term].index));
         Packet packets[kQuarters * kTermsInFlight];
         peers_.await_all(
             packets, [&](uint32_t i) { return batch[i / kQuarters].present() & !stayed(i / kQuarters); },
-            [&](uint32_t i) { return in_cell(first, batch[i / kQuarters].index) + i % kQuarters * 8; },
+            [&](uint32_t i) { return places[i / kQuarters] + i % kQuarters * 8; },
             [&](uint32_t i) { return batch[i / kQuarters].rank; });
         for (uint32_t term = 0; term < kTermsInFlight; ++term) {
           Share words;
