@@ -17,9 +17,9 @@ TF_SHARED bool reached(uint64_t flag, uint64_t wanted) {
   return (flag ^ wanted) >> kStepBits == 0 && flag >= wanted;
 }
 
-/// Epochs start at 1 and wrap to 4, which keeps the order of slots and never gives the fresh value 0.
+/// Epochs start at 1 and wrap to 2^32, which keeps the order of slots and tags and never gives the fresh 0.
 TF_SHARED uint64_t next_epoch(uint64_t epoch) {
-  return epoch + 1 == 1ULL << (64 - kStepBits) ? kCallSlots : epoch + 1;
+  return epoch + 1 == 1ULL << (64 - kStepBits) ? 1ULL << 32U : epoch + 1;
 }
 
 TF_SHARED int64_t slot_of(uint64_t epoch) { return static_cast<int64_t>(epoch % kCallSlots); }

@@ -262,7 +262,7 @@ TEST(Epochs, WrapAround) {
     Group group(options);
     copy_bytes(group.engine().memory.region_bytes(0, 8).data, &kNearTheEnd, sizeof(kNearTheEnd));
     for (unsigned seed = 0; seed < 6; ++seed) check_round_trip(group, Problem(group.size(), seed), false);
-    EXPECT_LT(download<std::uint64_t>(group.engine().memory.region_bytes(0, 8)).at(0), 100);
+    EXPECT_LT(download<std::uint64_t>(group.engine().memory.region_bytes(0, 8)).at(0) - (1ULL << 32U), 100);
   });
 }
 

@@ -57,7 +57,6 @@ class Handshake {
         base_(ptx::load_now(args.bases + lane_rank())) {}
 
   [[nodiscard]] TF_DEVICE uint64_t epoch() const { return next_epoch(last_epoch_); }
-  /// Wrong where the epochs wrap, but that call falls back.
   [[nodiscard]] TF_DEVICE uint32_t tag() const { return tag_of(last_epoch_ + 1); }
 
   /// The lanes past the last rank repeat it.
@@ -101,8 +100,7 @@ class Handshake {
                                                    (lane() % kCallSlots * args.ranks + args.rank));
     const uint64_t gave_up = GaveUpFlags::of(call, lane_rank()).any();
     const uint32_t ranks = linked();
-    // The first tags are those of the calls that wipe the packets, and the next that of the epochs' wrap.
-    bool declines = (tag() <= kCallSlots) | (tag() - stale_from < kCallSlots);
+    bool declines = wipes_packets(last_epoch_ + 1) | (tag() - stale_from < kCallSlots);
     // Headers free the slots of the call before the last, so they must release what it read without packets.
     const bool owes_release =
         (static_cast<uint32_t>(arrived >> kStepBits) == static_cast<uint32_t>(last_epoch_ - 1)) &

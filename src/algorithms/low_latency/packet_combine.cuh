@@ -66,7 +66,9 @@ class PacketCombine {
     for (uint32_t task = row_warp(); sets.quotient(task) < layout_.most_packet_rows;
          task += kSignalWarp * blocks()) {
       const uint32_t index = sets.quotient(task);
-      const auto chunk = [&](uint32_t i) { return sets.remainder(task) + i * sets.size; };
+      // The first sets can have a chunk more, so the blocks take turns with them.
+      const uint32_t set = sets.remainder(task + index / 4);
+      const auto chunk = [&](uint32_t i) { return set + i * sets.size; };
       const Segment first = peers_.segments()[peers_.lane_rank() * peers_.segments_per_rank()];
       const uint32_t rows = peers_.load_rows();
       Chunk chunks[kChunksInFlight];

@@ -243,10 +243,23 @@ def test_a_packet_does_not_outlive_its_tag(threads, device, split):
                 back.start(send.result.plan).finish()
 
         steps_after(100, 0, [True, True])
-        steps_after(2**32 - 7, 10, [True, False, False, False, True])
+        steps_after(2**32 - 7, 10, [True, False, False, True, True])
         steps_after(2**32 + 100, 20, [True, True], late=True)
 
     run_engines(threads, 3, run, "tagged")
+
+
+@pytest.mark.parametrize("last_epoch", [2**32 - 7, 2**32 - 8, 2**36 - 7, 2**36 - 8])
+def test_ranks_that_choose_differently_meet_where_tags_and_epochs_wrap(threads, last_epoch):
+    def run(engine):
+        engine.state()[:8].view(torch.int64).copy_(torch.tensor([last_epoch]))
+        host_barrier(engine.process_group)
+        tokens = (5, 300, 3)
+        for step in range(6):
+            case = BASE.but(tokens=tokens, capacity=400, max_tokens=tokens[engine.rank], seed=step)
+            combine(engine, case, dispatch(engine, case).plan)
+
+    run_engines(threads, 3, run)
 
 
 def test_a_small_staging_area_has_a_small_packet_buffer(threads):

@@ -162,7 +162,7 @@ def soak(engine, seed, calls):
             run.run_stage(-(-calls // stages))
         memory.append(memory_in_use(engine))
 
-    assert epoch.tolist()[0] < 3 * calls + 100 * stages, "the epoch did not wrap around"
+    assert 0 <= epoch.tolist()[0] - 2**32 < 3 * calls + 100 * stages, "the epoch did not wrap around"
     if not engine.on_gpu:  # On a GPU, PyTorch's pool keeps the arena's blocks.
         assert engine.in_arena(engine.empty((ARENA_BYTES,), torch.uint8)), "a block of the arena leaked"
     return run.calls, run.staged_for_want_of_room, memory

@@ -850,9 +850,9 @@ class Buffer:
         plan = engine.plan(Routing(in_rank, capacity=rows, drop_overflow=False))
         if engine.on_gpu and torch.cuda.is_current_stream_capturing():
             return plan
+        engine.synchronize()  # If the plan fails, the peers make no further call either.
         # Had the map been edited since, rows would be summed into other tokens.
         with engine.collective():
-            engine.synchronize()
             if (found := plan.rank_offsets[1:].tolist()) != totals.tolist():
                 raise InvalidArgument(
                     f"[{call}] handle is a copy whose is_token_in_rank gives the running totals {found}, but "
