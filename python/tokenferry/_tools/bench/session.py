@@ -99,6 +99,7 @@ class Session:
     def _measure(self, case: Case, host_only: bool) -> Measurement:
         phase, path = self._ranks.phase, self.path
         operands = self._operands(case)
+        self._ranks.release_memory()  # That of the graph that made them.
         counted = Measurement()
         if isinstance(path, EnginePath) and case.op != "round_trip":
             counted = self._count(path, case, operands)
