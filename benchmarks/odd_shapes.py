@@ -19,6 +19,7 @@ from torch import Tensor
 
 import deep_ep
 import tokenferry
+from tokenferry._tools.launch import environment
 from tokenferry.nn import ExpertParallelMoE
 
 RANKS = 2
@@ -124,10 +125,9 @@ def through_layer(ranks: Any, batch: Batch, fp8: bool) -> Pair:
 
 def through_bucket(ranks: Any, batch: Batch, nodes: int) -> Pair:
     """An all-reduce of the batch in FP32."""
-    os.environ["TOKENFERRY_RANKS_PER_NODE"] = str(RANKS // nodes)
     given = batch.x.float().flatten()
-    buffer = deep_ep.BucketBuffer(ranks, given.nbytes)
-    del os.environ["TOKENFERRY_RANKS_PER_NODE"]
+    with environment({"TOKENFERRY_RANKS_PER_NODE": str(RANKS // nodes)}):
+        buffer = deep_ep.BucketBuffer(ranks, given.nbytes)
     bucket, copy = buffer.storage.view(torch.float32)[: len(given)].copy_(given), given.clone()
 
     def ours() -> Tensor:

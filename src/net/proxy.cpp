@@ -106,8 +106,6 @@ Service::Send Proxy::sender_for(const Service& service) {
 bool Proxy::step() {
   bool busy = take_posts();
   busy |= transport_.progress();
-  // Again, so that every call made before a message came is known when that message is judged.
-  busy |= take_posts();
   busy |= reap_sends();
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (!remote(rank) || peers_[rank].cut) continue;
