@@ -135,6 +135,12 @@ def normal_round_trip(buffer, batch):
     return expected, result[4]
 
 
+def meet(buffer):
+    """Wait on the host until every rank is idle."""
+    buffer.tokenferry.synchronize()
+    buffer.group.barrier().wait()
+
+
 def low_latency_buffer(group, max_tokens=16, hidden=64, experts=8, **options):
     rdma_bytes = Buffer.get_low_latency_rdma_size_hint(max_tokens, hidden, group.size(), experts)
     return Buffer(group, num_rdma_bytes=rdma_bytes, low_latency_mode=True, **options)

@@ -12,6 +12,7 @@ from legacy_support import (
     Normal,
     dispatch_arguments,
     low_latency_buffer,
+    meet,
     normal_round_trip,
 )
 
@@ -48,12 +49,12 @@ def lightllm(group, device):
         LowLatency(batch).round_trip(buffer)
 
     # vLLM's recovery, on the same buffer, after rank 0 has made calls alone.
+    meet(buffer)  # A call that a peer is still in would raise Masked.
     if group.rank() == 0:
         for rank in range(1, group.size()):
             buffer.low_latency_update_mask_buffer(rank, True)
         LowLatency(batch, masked=set(range(1, group.size()))).round_trip(buffer)
-    buffer.tokenferry.synchronize()
-    dist.barrier(group)
+    meet(buffer)
     buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
     buffer.low_latency_clean_mask_buffer()
     assert not workspace.any()

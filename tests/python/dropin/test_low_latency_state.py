@@ -16,6 +16,7 @@ from legacy_support import (
     finish,
     keep_stream_busy,
     low_latency_buffer,
+    meet,
     normal_round_trip,
     unusual_defaults,
 )
@@ -23,12 +24,6 @@ from legacy_support import (
 import tokenferry
 
 HOOKED = dict(return_recv_hook=True)
-
-
-def meet(buffer):
-    """Wait on the host until every rank is idle."""
-    buffer.tokenferry.synchronize()
-    buffer.group.barrier().wait()
 
 
 def sends_do_not_wait(group, device):
