@@ -272,6 +272,7 @@ def test_shrink_survives_a_killed_peer(processes):
 def silent_peer_without_shrink(group, device):
     buffer, expected = low_latency_buffer(group), LowLatency(Batch(group, device))
     for flags in STREAM_FLAGS[::2]:
+        meet(buffer)
         if buffer.rank == 0:
             buffer.tokenferry.timeout = 0.2
             with pytest.raises(RuntimeError, match="rank 1"):

@@ -40,6 +40,7 @@ def test_a_late_rank_inside_and_then_past_the_timeout(threads, way):
             ("dispatch", lambda: Dispatch(engine, BOUNDED).start()),
             ("combine", lambda: Combine(engine, BOUNDED).start(plan)),
         ):
+            host_barrier(engine.process_group)
             if engine.rank == 0:
                 engine.native.timeout = 0.1
                 with fails(engine, Timeout, "rank 1", operation, "handshake"):

@@ -219,6 +219,7 @@ def test_a_rank_that_sat_out_may_be_back_before_the_others_begin(threads, settin
 def test_a_buffered_call_masks_a_late_rank_and_zeroing_the_state_takes_it_back(threads):
     def run(engine):
         round_trip(engine, STRIDED, mailbox=True)
+        host_barrier(engine.process_group)
         if engine.rank != 3:
             engine.native.timeout = 1.5
             round_trip(engine, STRIDED.but(masked=(3,)), mailbox=True)

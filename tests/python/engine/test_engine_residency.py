@@ -185,6 +185,7 @@ def test_tensors_and_plans_survive_sleep(request, device, launcher):
 def sleep_late(process_group, device):
     with open_engine(process_group, device) as engine:
         round_trip(engine, BASE)
+        host_barrier(process_group)
         if engine.rank == 0:
             engine.native.timeout = 0.05
             with pytest.raises(Timeout, match="rank 1"):

@@ -88,6 +88,7 @@ def fail_by_mismatch(engine, start):
 
 def fail_by_timeout(engine, start):
     made = None
+    host_barrier(engine.process_group)  # A timeout also fails a peer that is still in an earlier call.
     if engine.rank == 0:
         before, engine.native.timeout = engine.native.timeout, 0.02
         with new_outputs(engine) as made, fails(engine, Timeout):

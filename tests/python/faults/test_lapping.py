@@ -12,6 +12,7 @@ CASE = Case(layout="by_expert", capacity=64, max_tokens=16)
 def test_a_reader_that_was_masked_meanwhile_fails(threads):
     def run(engine):
         send = Dispatch(engine, CASE, split=True).start()
+        host_barrier(engine.process_group)
         if engine.rank == 0:
             send.finish()
             engine.native.timeout = 0.05

@@ -31,6 +31,7 @@ def pids_of(process_group):
 
 def fall_out_of_step(engine):
     """Rank 0 times out in a call that the others then reject: it has taken two epochs, and they one."""
+    host_barrier(engine.process_group)
     if engine.rank == 0:
         engine.native.timeout = 0.05
         with fails(engine, Timeout):
