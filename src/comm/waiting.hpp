@@ -136,8 +136,7 @@ TF_DEVICE uint64_t word_from_network(const Call& call, uint64_t epoch, int peer)
   uint64_t word = 0;
   for (int ahead = kCallSlots - 1; ahead >= 0; --ahead) {
     const uint64_t flag = Machine::load_relaxed(&call.host->gave_up[slot_of(epoch + ahead)][peer]);
-    // After the regions have been zeroed, these flags are stale until the first header comes.
-    if (epoch == 1 ? reached(flag, stamp(epoch)) : leaves(flag, epoch)) word = flag;
+    if (leaves(flag, epoch)) word = flag;
   }
   return word;
 }

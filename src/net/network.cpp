@@ -26,7 +26,8 @@ using std::chrono::steady_clock;
 constexpr std::int64_t kPage = 4096;
 // Larger rounds would fill the pipeline later and leave the cache, for no gain on the wire.
 constexpr std::int64_t kMostRoundBytes = 2 << 20;
-constexpr auto kLeaveTime = 5s;
+// How long a rank that restarts or leaves waits for a silent peer's proxy.
+constexpr auto kAnswerTime = 5s;
 constexpr auto kWatchersTime = 5s;
 constexpr auto kLookInterval = 100ms;
 constexpr auto kGreetingInterval = 10ms;
@@ -340,7 +341,11 @@ void Network::send_vote(const std::vector<int>& ranks, const protocol::Vote& vot
 }
 
 void Network::restart() {
-  run_on_proxy(Task([&] { proxy_->restart(); }));
+  run_on_proxy(Task([&] {
+    const auto deadline = steady_clock::now() + kAnswerTime;
+    proxy_->restart();
+    serve_until([&] { return !proxy_->restarting() || steady_clock::now() > deadline; });
+  }));
 }
 
 void Network::run_on_proxy(Task task) {
@@ -444,7 +449,7 @@ void Network::leave() {
   // A service may have a large message on its way, or peers to serve.
   const auto deadline =
       steady_clock::now() +
-      (services_.empty() ? std::min<std::chrono::nanoseconds>(kLeaveTime, timeout) : timeout);
+      (services_.empty() ? std::min<std::chrono::nanoseconds>(kAnswerTime, timeout) : timeout);
   proxy_->step();  // The last call's posts come first.
   proxy_->tell_all(kLeaving);
   serve_until([&] { return proxy_->may_leave() || steady_clock::now() > deadline; });

@@ -84,7 +84,7 @@ class Network {
   [[nodiscard]] bool linked(int rank);
 
   void send_vote(const std::vector<int>& ranks, const protocol::Vote& vote);
-  /// See Proxy::restart.
+  /// See Proxy::restart. It waits for the answers, or the first of the next calls could be dropped too.
   void restart();
 
   /// A key for a service.

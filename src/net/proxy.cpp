@@ -35,7 +35,7 @@ Proxy::Proxy(Transport& transport, Setup setup)
     : transport_(transport),
       setup_(std::move(setup)),
       peers_(setup_.secrets.size()),
-      message_slots_(static_cast<int>(peers_.size()), setup_.context.message_slot_bytes) {
+      message_slots_(setup_.context.message_slot_bytes) {
   peers_[setup_.rank].incarnation = setup_.incarnation;
   transport_.listen([this](std::span<const std::byte> head, Body body) { return accept(head, body); });
 }
@@ -226,6 +226,7 @@ bool Proxy::accept(std::span<const std::byte> head, Body body) {
 
 void Proxy::take_at_once(const Put& put) {
   protocol::HostLink& host = *setup_.host;
+  if (is_stale(put)) return;
   if (put.signal == kVote) {
     const auto vote = std::bit_cast<protocol::Vote>(put.flag);
     host.votes->deliver(put.peer, vote);
@@ -301,6 +302,8 @@ bool Proxy::deliver(int rank) {
 void Proxy::start(Incoming& message) {
   const Put& put = message.put;
   message.started = steady_clock::now();
+  message.dropped = is_stale(put);
+  if (message.dropped) return transport_.drop(message.body);
   if (is_header(put)) return unpack_header(message);
   std::optional<Place> place;
   if (is_payload(put)) {
@@ -325,8 +328,14 @@ void Proxy::take_effect(const Put& put, const Place& place) {
     peer.failed |= !service->landed(put, place, sender_for(*service));
     setup_.wake_calls();
   }
-  if (put.to_service != 0) return;
+  if (put.to_service != 0 || is_stale(put)) return;
   peer.joined |= put.signal == kJoined;
+  if (put.signal == kRestartSeen) --peer.unanswered_restarts;
+  if (put.signal == kRestarted) {
+    forget(put.peer);  // It may have given up a call after this rank restarted.
+    take_posts();
+    send({put.peer, kRestartSeen, {}});
+  }
   peer.saw_us_leave |= put.signal == kLeavingSeen;
   if (put.signal == kLeaving) {
     send({put.peer, kLeavingSeen, {}});
@@ -339,22 +348,30 @@ void Proxy::take_effect(const Put& put, const Place& place) {
 }
 
 void Proxy::restart() {
-  step();  // Takes in what has been posted and sent so far.
+  take_posts();
   epoch_ = counted_round_ = 0;
-  message_slots_ = {static_cast<int>(peers_.size()), setup_.context.message_slot_bytes};
+  message_slots_ = MessageSlots(setup_.context.message_slot_bytes);
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    peers_[rank].header_epoch = 0;
-    if (remote(rank)) forget(rank);
+    Peer& peer = peers_[rank];
+    peer.header_epoch = 0;
+    if (!remote(rank)) continue;
+    forget(rank);
+    if (!peer.joined) continue;
+    ++peer.unanswered_restarts;
+    if (!peer.lost) send({rank, kRestarted, {}});
   }
 }
 
-/// A peer's first call does this too, since its earlier messages may have been on their way at the restart.
+bool Proxy::restarting() const {
+  return std::ranges::any_of(peers_,
+                             [](const Peer& peer) { return peer.unanswered_restarts != 0 && !peer.lost; });
+}
+
 void Proxy::forget(int rank) {
   for (int slot = 0; slot < protocol::kCallSlots; ++slot) {
     for (int signal = 0; signal < kSignals; ++signal)
       publish(flag_of(slot, rank, signal).stamp, std::uint64_t{0});
-    std::uint64_t& gave_up = setup_.host->gave_up[slot][rank];
-    if (gave_up >> protocol::kStepBits != 1) publish(gave_up, std::uint64_t{0});
+    publish(setup_.host->gave_up[slot][rank], std::uint64_t{0});
   }
 }
 

@@ -23,6 +23,8 @@ namespace tokenferry::net {
 /// What proxies tell each other beside the signals of calls.
 enum Notice : std::uint8_t {
   kJoined = protocol::net::kSignals,
+  kRestarted,
+  kRestartSeen,  // It follows all that its sender's calls had posted.
   kLeaving,
   kLeavingSeen,
   kVote,
@@ -76,8 +78,11 @@ class Proxy {
   void tell_all(Notice notice);
   /// Once a vote has evicted a rank, nothing of that rank's lands here any more.
   void send_vote(int rank, const protocol::Vote& vote);
-  /// The epochs start from 1 again, so nothing that has come so far may count. All ranks are idle.
+  /// The epochs start from 1 again, while all ranks are idle. Nothing that has come so far counts, nor does
+  /// anything from a peer's calls until that peer has answered.
   void restart();
+  /// Whether a peer that is not lost has yet to answer.
+  [[nodiscard]] bool restarting() const;
   /// Ends the link to `rank`, and all that is on its way.
   void vacate(int rank);
   /// Greets a new process in that slot, once the transport has connected to it.
@@ -128,6 +133,7 @@ class Proxy {
     protocol::net::MessageSpan payload{};         // Where its latest lies.
     std::map<std::uint64_t, Incoming> announced;  // By sequence.
     std::deque<Incoming> landing;
+    int unanswered_restarts = 0;
     bool joined = false;
     bool saw_us_leave = false;
     bool failed = false;  // Its link is to be cut.
@@ -143,6 +149,11 @@ class Proxy {
   }
   static bool is_payload(const Put& put) {
     return put.to_service == 0 && put.signal == protocol::net::kPayload;
+  }
+  /// Whether a message is of a call from before the epochs restarted.
+  [[nodiscard]] bool is_stale(const Put& put) const {
+    return put.to_service == 0 && put.signal < protocol::net::kSignals &&
+           peers_[put.peer].unanswered_restarts != 0;
   }
   [[nodiscard]] Token secret_between(int sender, int receiver) const;
   [[nodiscard]] bool remote(int rank) const;

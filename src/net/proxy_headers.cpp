@@ -72,7 +72,7 @@ std::optional<Place> Proxy::place_payload(const Put& put) {
   const std::int64_t slot = slot_of(epoch);
   MessageSpan& payload = peers_[put.peer].payload = {MessageSpan::kUndelivered, 0};
   if (is_past(epoch)) return {};
-  const std::uint64_t evicted = message_slots_.open(epoch, put.peer);
+  const std::uint64_t evicted = message_slots_.open(epoch);
   // A call that is still reading the slot finds these changed when it ends, and fails.
   for (int rank = 0; evicted != 0 && rank < std::ssize(peers_); ++rank) {
     const std::atomic_ref claim(flag_of(slot, rank, kPayload).stamp);
@@ -80,7 +80,6 @@ std::optional<Place> Proxy::place_payload(const Put& put) {
   }
   const MessageSpan sent = MessageSpan::of(put.flag.value);
   payload = sent.size == 0 ? MessageSpan{} : message_slots_.place(epoch, sent);
-  if (epoch == 1) forget(put.peer);
   std::atomic_ref(flag_of(slot, put.peer, kPayload).stamp).store(put.flag.stamp);
   if (payload.size == 0) return {};
   return Place{setup_.message_buffer, slot * setup_.context.message_slot_bytes + payload.offset(), nullptr};
@@ -100,7 +99,6 @@ void Proxy::unpack_header(Incoming& message) {
       traffic_.copied_bytes += attached;
     }
     std::memcpy(setup_.headers.data + put.to, head, put.bytes);
-    message_slots_.close(epoch_of(put), put.peer);
     put.flag.value = peers_[put.peer].payload.value();
   }
   transport_.drop(message.body);

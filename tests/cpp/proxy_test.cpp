@@ -258,17 +258,7 @@ TEST_F(ProxyTest, ALatePeerCannotTakeASlotAndAnEarlyOneIsNoticed) {
   EXPECT_EQ(payload(9, 1), "overwritten");
 }
 
-TEST_F(ProxyTest, RestartedEpochsFindTheirSlotEmpty) {
-  for (std::uint64_t life = 0; life < 3; ++life) {
-    const int first = life % 2 == 0 ? 1 : 2;
-    const int second = 3 - first;
-    header_arrives(life, first, 1, a);
-    header_arrives(life, second, 1, b);
-    EXPECT_EQ(payload(1, first) + payload(1, second), a + b);
-  }
-}
-
-TEST_F(ProxyTest, RestartedEpochsFindTheLaterSlotsEmptyToo) {
+TEST_F(ProxyTest, RestartedEpochsFindTheirSlotsEmpty) {
   for (std::uint64_t life = 0; life < 3; ++life) {
     const int first = life % 2 == 0 ? 1 : 2;
     for (std::uint64_t epoch = 1; epoch <= 3; ++epoch) {
@@ -277,6 +267,7 @@ TEST_F(ProxyTest, RestartedEpochsFindTheLaterSlotsEmptyToo) {
       header_arrives(sequence, 3 - first, epoch, b);
       EXPECT_EQ(payload(epoch, first) + payload(epoch, 3 - first), a + b);
     }
+    proxy->restart();
   }
 }
 
@@ -310,12 +301,30 @@ TEST_F(ProxyTest, AfterARestartAPeerThatCallsFirstIsHeard) {
   EXPECT_EQ(payload(1, 1) + payload(2, 1), a + b);
 }
 
-TEST_F(ProxyTest, ARestartForgetsAFirstCallThatThisRankMissed) {
-  header_arrives(0, 1, 1, a);
-  announce_header(0, 2, 1, b);
+TEST_F(ProxyTest, ARestartForgetsAllThatAPeerSendsBeforeItAnswers) {
+  for (const int peer : {1, 2}) arrive(0, {peer, kJoined, {}}, &done);
+  header_arrives(1, 1, 1, a);
   proxy->restart();
-  send_header(1);
+  header_arrives(1, 2, 1, b);
+  arrive(0, {2, kGaveUp, {stamp(1), 0}}, &done);
+  arrive(0, {2, kFoundLate, {stamp(1), 1}}, &done);
+  arrive(2, {2, kRestartSeen, {}}, &done);
+  EXPECT_TRUE(proxy->restarting());
+  arrive(2, {1, kRestartSeen, {}}, &done);
+  EXPECT_FALSE(proxy->restarting());
   EXPECT_EQ(payload(1, 1) + payload(1, 2), "no headerno header");
+  EXPECT_EQ(host->gave_up[1][2], 0);
+  EXPECT_EQ(host->late[1], protocol::kOnTime);
+  header_arrives(3, 2, 1, a);
+  header_arrives(3, 1, 1, b);
+  EXPECT_EQ(payload(1, 2) + payload(1, 1), a + b);
+}
+
+TEST_F(ProxyTest, APeersRestartTakesBackItsWordOfGivingUp) {
+  arrive(0, {1, kGaveUp, {stamp(3), 0}}, &done);
+  EXPECT_EQ(host->gave_up[3][1], stamp(3));
+  arrive(0, {1, kRestarted, {}}, &done);
+  EXPECT_EQ(host->gave_up[3][1], 0);
 }
 
 TEST_F(ProxyTest, APeerThatIsLateForItsFirstCallCanLeaveWhileThisRankIsIdle) {

@@ -119,9 +119,6 @@ void Engine::forget_faults(Stream stream) {
   discard_failures();
   queue.forget_raised();
   forget_late_ranks(link);
-  for (auto& slot : link.gave_up) {
-    for (std::uint64_t& flag : slot) std::atomic_ref(flag).store(0);
-  }
 }
 
 std::vector<std::int32_t> Engine::mask_of_members() {

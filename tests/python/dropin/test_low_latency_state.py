@@ -149,8 +149,6 @@ def masked_ranks(buffer):
 def reset(buffer):
     """vLLM's recovery."""
     meet(buffer)
-    if buffer.runtime.get_num_rdma_ranks() > 1:
-        time.sleep(0.5)  # Word of a masking may still be on its way; see docs/network.md.
     buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
     meet(buffer)
     buffer.low_latency_clean_mask_buffer()

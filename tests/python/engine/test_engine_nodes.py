@@ -239,6 +239,35 @@ def test_a_buffered_call_masks_a_late_rank_and_zeroing_the_state_takes_it_back(t
     run_engines(threads, 4, run, ranks_per_node=2, mask_on_timeout=True, **SMALL)
 
 
+@pytest.mark.parametrize("earlier_calls", [0, 2])
+@pytest.mark.parametrize("gives_up", [False, True])
+def test_nothing_that_is_on_its_way_at_a_reset_reaches_a_later_call(
+    threads, monkeypatch, earlier_calls, gives_up
+):
+    monkeypatch.setenv("TOKENFERRY_NET_DELAY_US", "100000")
+    case = Case(tokens=(16,) * 3, layout="by_expert", expert_stride=48, max_tokens=16)
+
+    def run(engine):
+        for _ in range(earlier_calls):
+            dispatch(engine, case, split=True)
+        host_barrier(engine.process_group)
+        if engine.rank == 0:
+            missed = Dispatch(engine, case.but(seed=9), split=True).start()
+            if gives_up:
+                engine.native.timeout = 0.001
+                with fails(engine, Timeout):
+                    missed.complete()
+                engine.native.timeout = patience(engine.device)
+        for step in engine.synchronize, engine.reset, engine.synchronize:
+            step()
+            host_barrier(engine.process_group)
+        time.sleep(0.2 * (engine.rank == 0))
+        for seed in range(4):
+            dispatch(engine, case.but(seed=seed), split=True)
+
+    run_engines(threads, 3, run, ranks_per_node=1, **SMALL)
+
+
 def test_a_message_is_delivered_after_its_sender_has_closed(threads):
     case = Case(tokens=(64, 64), hidden=16384, capacity=128)
 
