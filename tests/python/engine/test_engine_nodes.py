@@ -227,6 +227,7 @@ def test_a_buffered_call_masks_a_late_rank_and_zeroing_the_state_takes_it_back(t
             engine.native.timeout = patience(engine.device)
         host_barrier(engine.process_group)
         if engine.rank == 3:
+            time.sleep(0.3)  # Word of the masking crosses the network.
             with fails(engine, Masked, "without rank 3"):
                 Dispatch(engine, STRIDED, mailbox=True).start()
         host_barrier(engine.process_group)

@@ -28,7 +28,7 @@ import numpy as np
 import torch
 
 import tokenferry
-from tokenferry._engine import Engine
+from tokenferry._engine import Engine, _packaged_ucx
 from tokenferry._rendezvous import Directory, Rendezvous
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "network"))
@@ -279,7 +279,7 @@ class Run:
                     os.waitpid(process, 0)
         self.counts.update(event.get("kind", event["event"]) for event in events)
         self.counts.update(runs=1, results=int(self.checked.sum()))
-        problem = self.judge(events) or (not went_on and "a rank hangs or has crashed")
+        problem = self.judge(events, went_on)
         story = "".join(f"\n  {event}" for event in events[:60])
         faults = f"elastic {self.elastic}, killed {self.killed}, stopped {self.stopped}"
         return problem and f"seed {self.seed!r} ({self.way}, {faults}): {problem}{story}"
@@ -365,9 +365,11 @@ class Run:
                 return False
         return True
 
-    def judge(self, events):
+    def judge(self, events, went_on):
         if any(event["event"] == "wrong" for event in events):
             return "a result is wrong"
+        if not went_on:
+            return "a rank hangs or has crashed"
         survivors = self.survivors(events)
         if not survivors:
             return "no rank is left"
@@ -420,6 +422,9 @@ def main():
     torch.empty(1, device="meta")  # Whatever loads lazily does so once, here.
     if "UCX_TLS" not in os.environ:
         os.environ.update(UCX_NET_DEVICES="lo", UCX_TLS="tcp")
+    if os.environ["UCX_TLS"] == "tcp" and arguments.device == "cpu":
+        # The system's may be UCX 1.13, which aborts a rank whose peer dies while they connect.
+        os.environ.setdefault("TOKENFERRY_UCX_LIBRARY", _packaged_ucx())
     can_split = not namespaces.why_no_machines()
     arguments.ways = arguments.ways or [name for name, way in WAYS.items() if can_split or not way.machines]
     pipes, forks = [], multiprocessing.get_context("fork")

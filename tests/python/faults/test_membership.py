@@ -45,6 +45,7 @@ def test_when_one_rank_masks_a_late_one_the_others_follow(threads, capfd, ranks_
             round_trip(engine, WITHOUT_2.but(seed=1), **options)
         engine.native.timeout = patience(engine.device)
         host_barrier(engine.process_group)
+        time.sleep(0.3 * (ranks_per_node < 3))  # Word of the masking crosses the network.
         for seed in range(2, 5):
             if engine.rank == 2:
                 with fails(engine, Masked, "without rank 2"):
