@@ -301,6 +301,15 @@ TEST_F(ProxyTest, AfterARestartAPeerThatCallsFirstIsHeard) {
   EXPECT_EQ(payload(1, 1) + payload(2, 1), a + b);
 }
 
+TEST_F(ProxyTest, ARestartForgetsAFirstCallThatThisRankMissed) {
+  for (const int peer : {1, 2}) arrive(0, {peer, kJoined, {}}, &done);
+  header_arrives(1, 1, 1, a);
+  announce_header(1, 2, 1, b);
+  proxy->restart();
+  send_header(1);
+  EXPECT_EQ(payload(1, 1) + payload(1, 2), "no headerno header");
+}
+
 TEST_F(ProxyTest, ARestartForgetsAllThatAPeerSendsBeforeItAnswers) {
   for (const int peer : {1, 2}) arrive(0, {peer, kJoined, {}}, &done);
   header_arrives(1, 1, 1, a);
