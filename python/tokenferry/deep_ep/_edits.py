@@ -50,7 +50,8 @@ class Copy:
 def refuse_unless(plan: Plan, condition: Tensor) -> None:
     """`condition` is one boolean on the plan's device."""
     with torch.inference_mode():
-        plan_table(plan, "marks").mul_(condition)
+        # The first kernel that mixes dtypes holds up the whole device, which would deadlock thread ranks.
+        plan_table(plan, "marks").masked_fill_(~condition, 0)
 
 
 def refuse_if_edited(call: str, name: str, plan: Plan, given: Any, true: Tensor, copy: Copy | None) -> None:
