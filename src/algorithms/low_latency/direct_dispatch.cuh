@@ -46,9 +46,13 @@ class DirectDispatch {
     bool unusual = routes_.template mark_own<kByExpert>([&] { rows_.start(); });
     peers_.store_links();
     // The others need not wait for the signal warp's fence, unless it has choices too.
-    const bool all_plan = (routes_.size() > kWorkers) | (layout_.checks_layout != 0);
-    if (all_plan | (warp() != kSignalWarp))
-      unusual = ptx::sync_some_threads(all_plan ? kLowLatencyThreads : kWorkers, unusual);
+    if ((routes_.size() > kWorkers) | (layout_.checks_layout != 0)) {
+      unusual = __syncthreads_or(unusual) != 0;
+    } else if (warp() != kSignalWarp) {
+      unusual = ptx::sync_some_threads(kWorkers, unusual);
+    } else {
+      ptx::sync_some_threads<2>(32);  // Racecheck sees false races if a warp has passed fewer barriers.
+    }
     if (TF_RARELY(layout_.checks_layout != 0)) unusual |= differs_from_given_layout(call_);
     if (planner() * kCountsPerPacket < layout_.bins) post_counts(unusual);
     Chunk first{};

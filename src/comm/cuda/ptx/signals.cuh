@@ -60,12 +60,13 @@ __device__ __forceinline__ void await_earlier_grids() {
 }
 
 /// As `__syncthreads_or`, for `threads` of the block's, which are whole warps.
+template <int kBarrier = 1>
 __device__ __forceinline__ bool sync_some_threads(std::uint32_t threads, bool value = false) {
   std::uint32_t any = value ? 1 : 0;
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, %2, %1, p; selp.u32 %0, 1, 0, p; }"
       : "+r"(any)
-      : "r"(threads)
+      : "r"(threads), "n"(kBarrier)
       : "memory");
   return any != 0;
 }
