@@ -25,8 +25,7 @@ template <bool kByExpert, bool kPartialSums>
 
   Machine::let_next_start();
   sum_rows<kPartialSums>(call, terms);
-  // Loading this again leaves the sums all registers.
-  Handshake ending(call);
+  Handshake ending = peers.reloaded();
   // A rank may overwrite its rows once its kernel has ended, so it waits for their readers.
   __syncthreads();
   Exit exit(call);

@@ -49,12 +49,11 @@ class Handshake {
 
   /// Starts loads, so a caller should start its own before it uses anything else here.
   TF_DEVICE explicit Handshake(const Call& whole)
-      : call(whole),
-        args(whole.low_latency),
-        last_epoch_(ptx::load_now(&control_of(args.base)->epoch)),
-        error_hash_(ptx::load_now(&control_of(args.base)->error_hash)),
-        masked_(ptx::load_now(args.mask + lane_rank())),
-        base_(ptx::load_now(args.bases + lane_rank())) {}
+      : Handshake(whole, ptx::load_now(&control_of(whole.low_latency.base)->epoch)) {}
+
+  /// Loads the rest again, which saves keeping it in registers. Not the epoch: a load that is still on its
+  /// way when the block is counted out may return the next call's.
+  [[nodiscard]] TF_DEVICE Handshake reloaded() const { return {call, last_epoch_}; }
 
   [[nodiscard]] TF_DEVICE uint64_t epoch() const { return next_epoch(last_epoch_); }
   [[nodiscard]] TF_DEVICE uint32_t tag() const { return tag_of(last_epoch_ + 1); }
@@ -210,6 +209,14 @@ class Handshake {
   }
 
  private:
+  TF_DEVICE Handshake(const Call& whole, uint64_t last_epoch)
+      : call(whole),
+        args(whole.low_latency),
+        last_epoch_(last_epoch),
+        error_hash_(ptx::load_now(&control_of(args.base)->error_hash)),
+        masked_(ptx::load_now(args.mask + lane_rank())),
+        base_(ptx::load_now(args.bases + lane_rank())) {}
+
   /// What a lane awaits from the blocks of its rank, from `next` up to `end`. It is worked out before the
   /// fence, which everything after it must wait for.
   struct Flags {
