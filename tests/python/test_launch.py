@@ -1,8 +1,10 @@
 """`tokenferry.launch`: results, failures, deadlines and clean-up."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -37,6 +39,18 @@ def die_on_rank_one(process_group):
     if process_group.rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     dist.barrier()
+
+
+def die_slowly_on_rank_one(process_group):
+    """As a process on a GPU does, whose sockets close well before it has ended."""
+    dist.barrier()
+    if process_group.rank() == 1:
+        for descriptor in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(descriptor.name))) as end:
+                if end.family != socket.AF_UNIX and end.getpeername():
+                    end.shutdown(socket.SHUT_RDWR)
+        time.sleep(0.7)
+    die_on_rank_one(process_group)
 
 
 def process_id(process_group):
@@ -82,9 +96,10 @@ def test_the_root_cause_is_raised_with_its_rank_and_traceback(no_new_processes):
     assert "in fail_on_rank_one" in str(caught.value.__cause__)
 
 
-def test_a_death_is_reported_rather_than_the_broken_collective(no_new_processes):
+@pytest.mark.parametrize("die", [die_on_rank_one, die_slowly_on_rank_one])
+def test_a_death_is_reported_rather_than_the_broken_collective(no_new_processes, die):
     with pytest.raises(tokenferry.PeerLost, match="rank 1 was killed by signal 9"):
-        tokenferry.launch(die_on_rank_one, 2, device="cpu")
+        tokenferry.launch(die, 2, device="cpu")
 
 
 def test_the_deadline_ends_processes(no_new_processes):

@@ -25,7 +25,9 @@ class Outcome:
 
     @property
     def blames_peer(self) -> bool:
-        return not self.died and isinstance(self.error, (Masked, OutOfStep, PeerError, PeerLost, Timeout))
+        ours = isinstance(self.error, (Masked, OutOfStep, PeerError, PeerLost, Timeout))
+        # Gloo has no class for a closed connection. On a GPU, a process may end well after its sockets.
+        return not self.died and (ours or "by peer" in str(self.error))
 
 
 def gather_results(
