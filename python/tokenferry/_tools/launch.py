@@ -151,6 +151,8 @@ def _run_threads(
 @contextlib.contextmanager
 def _own_stream(member: ThreadRank) -> Iterator[None]:
     stream = torch.cuda.Stream()
+    # A process's first kernel that mixes dtypes makes later kernels of all streams wait for earlier ones.
+    torch.ones(4, dtype=torch.int32, device="cuda").mul_(torch.tensor(True, device="cuda")).tolist()
     member.barrier()  # No rank may start to spin while another still sets up its device.
     with torch.cuda.stream(stream):
         yield

@@ -50,8 +50,7 @@ class Copy:
 def refuse_unless(plan: Plan, condition: Tensor) -> None:
     """`condition` is one boolean on the plan's device."""
     with torch.inference_mode():
-        # The first kernel that mixes dtypes holds up the whole device, which would deadlock thread ranks.
-        plan_table(plan, "marks").masked_fill_(~condition, 0)
+        plan_table(plan, "marks").mul_(condition)
 
 
 def refuse_if_edited(call: str, name: str, plan: Plan, given: Any, true: Tensor, copy: Copy | None) -> None:
