@@ -174,8 +174,11 @@ class Handshake {
     for (Packet& packet : packets) packet = {};
   }
 
-  /// A barrier. Returns whether the way goes ahead.
-  [[nodiscard]] TF_DEVICE bool agree(bool objects) const { return __syncthreads_or(objects | failed) == 0; }
+  /// A barrier. Returns whether the way goes ahead. No epoch is negative, but a barrier waits for a load only
+  /// if it uses the value, and every warp must have its epoch before the block is counted out.
+  [[nodiscard]] TF_DEVICE bool agree(bool objects) const {
+    return __syncthreads_or(objects | failed | (static_cast<int64_t>(last_epoch_) < 0)) == 0;
+  }
 
   /// Follows an `agree` that returned false. If that was for a failure, ends the call and returns true.
   [[nodiscard]] TF_DEVICE bool end_if_failed() const { return end_failed_call(call, epoch(), failed); }

@@ -197,6 +197,22 @@ def test_a_mismatch_is_an_error_and_the_next_step_works(threads, way, changes, w
 
 
 @pytest.mark.parametrize("way", ["tagged", "untagged"])
+def test_no_warp_of_a_rank_without_tokens_gets_the_next_epoch(threads, device, way):
+    """Such a rank ends its call just after it has begun, while loads may still be on their way."""
+    case = Case(tokens=(1, 0), experts=64, top_k=4, hidden=1536, capacity=9, max_tokens=2)
+
+    def run(engine):
+        plan = dispatch(engine, case).plan
+        back = Combine(engine, case, memory="arena")
+        host_barrier(engine.process_group)
+        for _ in range(10_000 if device.type == "cuda" else 100):
+            back.start(plan)
+        back.finish()
+
+    run_engines(threads, 2, run, way)
+
+
+@pytest.mark.parametrize("way", ["tagged", "untagged"])
 def test_two_microbatches_reuse_the_slots_while_ranks_drift_apart(threads, device, way):
     def run(engine):
         rng = random.Random(engine.rank)
