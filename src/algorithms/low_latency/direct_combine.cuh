@@ -25,9 +25,10 @@ template <bool kByExpert, bool kPartialSums>
 
   Machine::let_next_start();
   sum_rows<kPartialSums>(call, terms);
-  Handshake ending = peers.reloaded();
+  // Loading this again leaves the sums all registers.
+  Handshake ending(call);
   // A rank may overwrite its rows once its kernel has ended, so it waits for their readers.
-  __syncthreads();
+  ending.failed = !ending.agree(false);
   Exit exit(call);
   exit.count();
   if (thread() < 32) {

@@ -49,11 +49,12 @@ class Handshake {
 
   /// Starts loads, so a caller should start its own before it uses anything else here.
   TF_DEVICE explicit Handshake(const Call& whole)
-      : Handshake(whole, ptx::load_now(&control_of(whole.low_latency.base)->epoch)) {}
-
-  /// Loads the rest again, which saves keeping it in registers. Not the epoch: a load that is still on its
-  /// way when the block is counted out may return the next call's.
-  [[nodiscard]] TF_DEVICE Handshake reloaded() const { return {call, last_epoch_}; }
+      : call(whole),
+        args(whole.low_latency),
+        last_epoch_(ptx::load_now(&control_of(args.base)->epoch)),
+        error_hash_(ptx::load_now(&control_of(args.base)->error_hash)),
+        masked_(ptx::load_now(args.mask + lane_rank())),
+        base_(ptx::load_now(args.bases + lane_rank())) {}
 
   [[nodiscard]] TF_DEVICE uint64_t epoch() const { return next_epoch(last_epoch_); }
   [[nodiscard]] TF_DEVICE uint32_t tag() const { return tag_of(last_epoch_ + 1); }
@@ -174,8 +175,9 @@ class Handshake {
     for (Packet& packet : packets) packet = {};
   }
 
-  /// A barrier. Returns whether the way goes ahead. No epoch is negative, but a barrier waits for a load only
-  /// if it uses the value, and every warp must have its epoch before the block is counted out.
+  /// A barrier. Returns whether the way goes ahead. It must precede `Exit::count`: a load that is still on
+  /// its way by then may return the next call's epoch. None is negative, but the test makes each warp wait
+  /// for it.
   [[nodiscard]] TF_DEVICE bool agree(bool objects) const {
     return __syncthreads_or(objects | failed | (static_cast<int64_t>(last_epoch_) < 0)) == 0;
   }
@@ -212,14 +214,6 @@ class Handshake {
   }
 
  private:
-  TF_DEVICE Handshake(const Call& whole, uint64_t last_epoch)
-      : call(whole),
-        args(whole.low_latency),
-        last_epoch_(last_epoch),
-        error_hash_(ptx::load_now(&control_of(args.base)->error_hash)),
-        masked_(ptx::load_now(args.mask + lane_rank())),
-        base_(ptx::load_now(args.bases + lane_rank())) {}
-
   /// What a lane awaits from the blocks of its rank, from `next` up to `end`. It is worked out before the
   /// fence, which everything after it must wait for.
   struct Flags {
