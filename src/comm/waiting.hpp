@@ -118,27 +118,30 @@ TF_SHARED bool leaves(uint64_t gave_up, uint64_t epoch) {
   return gave_up != 0 && gave_up - stamp(epoch) < stamp(kHorizon);
 }
 
-/// The flag with which `peer` gave up on this call, else on a later one, else 0. Either way it no longer
-/// waits for this rank before it reuses its memory.
-template <class Machine>
-TF_DEVICE uint64_t word_of_leaving(const Call& call, uint64_t epoch, int peer) {
+/// The flag with which a peer gave up on this call, else on a later one, else 0. Either way it no longer
+/// waits for this rank before it reuses its memory. `flag_for(epoch)` says where each flag lies.
+template <class Machine, class FlagFor>
+TF_DEVICE uint64_t first_word_of_leaving(uint64_t epoch, FlagFor flag_for) {
   uint64_t word = 0;
   for (int ahead = kCallSlots - 1; ahead >= 0; --ahead) {
-    const uint64_t flag = Machine::load_relaxed(gave_up_flag(call, call.base, epoch + ahead, peer));
+    const uint64_t flag = Machine::load_relaxed(flag_for(epoch + ahead));
     if (leaves(flag, epoch)) word = flag;
   }
   return word;
 }
 
-/// The same from a rank on another node.
+/// From a rank on this node.
+template <class Machine>
+TF_DEVICE uint64_t word_of_leaving(const Call& call, uint64_t epoch, int peer) {
+  return first_word_of_leaving<Machine>(epoch,
+                                        [&](uint64_t of) { return gave_up_flag(call, call.base, of, peer); });
+}
+
+/// From a rank on another node.
 template <class Machine>
 TF_DEVICE uint64_t word_from_network(const Call& call, uint64_t epoch, int peer) {
-  uint64_t word = 0;
-  for (int ahead = kCallSlots - 1; ahead >= 0; --ahead) {
-    const uint64_t flag = Machine::load_relaxed(&call.host->gave_up[slot_of(epoch + ahead)][peer]);
-    if (leaves(flag, epoch)) word = flag;
-  }
-  return word;
+  return first_word_of_leaving<Machine>(epoch,
+                                        [&](uint64_t of) { return &call.host->gave_up[slot_of(of)][peer]; });
 }
 
 /// Reports the failure if `peer` has left this call.
