@@ -27,7 +27,8 @@ template <bool kByExpert, bool kPartialSums>
   sum_rows<kPartialSums>(call, terms);
   // Loading this again leaves the sums all registers.
   Handshake ending(call);
-  // A rank may overwrite its rows once its kernel has ended, so it waits for their readers.
+  // A rank may overwrite its rows once its kernel has ended, so it waits for their readers. Nobody objects
+  // here, but a plain barrier would not wait for the epoch.
   ending.failed = !ending.agree(false);
   Exit exit(call);
   exit.count();

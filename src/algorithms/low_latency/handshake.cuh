@@ -176,8 +176,8 @@ class Handshake {
   }
 
   /// A barrier. Returns whether the way goes ahead. It must precede `Exit::count`: a load that is still on
-  /// its way by then may return the next call's epoch. None is negative, but the test makes each warp wait
-  /// for it.
+  /// its way by then may return the next call's epoch. No epoch is negative; the comparison only makes
+  /// each warp wait for its own.
   [[nodiscard]] TF_DEVICE bool agree(bool objects) const {
     return __syncthreads_or(objects | failed | (static_cast<int64_t>(last_epoch_) < 0)) == 0;
   }
