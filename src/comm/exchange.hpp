@@ -17,6 +17,21 @@ TF_DEVICE void advance_epoch(const Call& call, uint64_t epoch) {
   Control* control = control_of(call.base);
   if (call.half == kSend) control->split_epoch[call.split_slot] = epoch;
   if (call.half != kReceive) control->epoch = epoch;
+  if (call.half != kReceive || control->epoch == epoch) control->unreceived = call.half == kSend ? 1 : 0;
+}
+
+/// A warp zeroes the slots of a call.
+template <class Machine>
+TF_DEVICE_COLD void wipe_packets(const Call& call, uint64_t epoch) {
+  const auto wipe = [&](int64_t first, int64_t bytes) {
+    TF_ROLLED
+    for (int64_t index = Machine::lane(); index < bytes / int64_t{sizeof(Packet)}; index += Machine::kLanes)
+      Machine::store_packet(at<Packet>(call.base, first) + index, {});
+  };
+  const int64_t room = packet_room(call.region, call.ranks);
+  if (room <= 0) return;
+  wipe(message_slot(call.region, call.ranks, epoch), message_slot_bytes(call.ranks));
+  wipe(packet_row_slot(call.region, call.ranks, epoch), room);
 }
 
 template <class Machine>
@@ -238,11 +253,7 @@ struct Exchange {
       if (m.thread() == 0 && call.mask_on_timeout != 0) clear_suspects(call);
     }
     if (m.warp() != 0) return;
-    TF_ROLLED
-    for (int64_t byte = m.lane() * int64_t{sizeof(Packet)};
-         wipes_packets(epoch) && call.half != kReceive && byte < call.region.packet_slot_bytes;
-         byte += Machine::kLanes * int64_t{sizeof(Packet)})
-      Machine::store_packet(at<Packet>(call.base, packet_slot(call.region, epoch) + byte), {});
+    if (TF_RARELY(wipes_packets(epoch)) && call.half != kReceive) wipe_packets<Machine>(call, epoch);
     for (int counter = m.lane(); counter < kCounters; counter += Machine::kLanes)
       control->counters[counter] = 0;
     if (m.lane() != 0) return;

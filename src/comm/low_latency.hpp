@@ -184,8 +184,8 @@ struct alignas(64) LowLatency {
   const uint64_t* bases;
   const uint32_t* mask;
   int64_t packets;
-  uint32_t packet_slot_bytes;
-  uint32_t rows_offset;  // In a slot of the packet buffer.
+  uint32_t message_slot_bytes;
+  uint32_t row_slot_bytes;
   uint32_t rank;
   uint32_t ranks;
   uint32_t tokens;

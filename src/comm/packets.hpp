@@ -15,8 +15,8 @@ struct alignas(16) Packet {
 
 TF_SHARED uint32_t tag_of(uint64_t epoch) { return static_cast<uint32_t>(epoch) + kCallSlots; }
 
-/// Tags repeat after 2^32 calls. Before that, one call in each slot takes the throughput algorithm and zeroes
-/// the slot, so an old packet cannot pass for a new one.
+/// Tags repeat after 2^32 calls. Before that, four calls take the throughput algorithm and zero their
+/// slots, so an old packet cannot pass for a new one.
 TF_SHARED bool wipes_packets(uint64_t epoch) { return tag_of(epoch) < kCallSlots; }
 
 /// The limits of the low-latency algorithm. The ranks are those of the largest NVLink domain, and each column
@@ -29,8 +29,8 @@ inline constexpr int kMaxLowLatencyTokens = 256;
 inline constexpr int kTargetPackets = ceil_div<int>(sizeof(Target), sizeof(Packet::word));
 inline constexpr int kCountsPerPacket = 6;  // Of 16 bits each.
 
-/// What one rank tells another in one call. A slot starts with one for each rank, and rows follow. These
-/// places do not depend on the call, so ranks that disagree on it still find each other's headers.
+/// What one rank tells another in one call. Its place does not depend on the call's arguments, so ranks that
+/// disagree on those still find each other's headers.
 struct Message {
   Packet header;  // All zero but the tag, from a rank that takes another algorithm.
   Packet ready;   // In a combine, after a release fence: peers may now use the rank's tensors.
@@ -39,18 +39,28 @@ struct Message {
       kTargetPackets + ceil_div(kMaxLowLatencyExperts + kMaxLowLatencyRanks, kCountsPerPacket), 2)];
 };
 
-/// Where the rows start in a slot.
-TF_SHARED int64_t message_bytes(int ranks) {
+/// The buffer has `kCallSlots` slots of messages, and then the slots of rows. Those are fewer, so that they
+/// take less of L2. Two are enough because a rank sends rows only if it has completed the call before: every
+/// peer has then begun that one, and is done with the one before it.
+inline constexpr int kPacketRowSlots = 2;
+
+TF_SHARED int64_t message_slot_bytes(int ranks) {
   return round_up<int64_t>(ranks * int64_t{sizeof(Message)}, 512);
 }
 
-/// The bytes of a slot that are left for rows; negative if the group sends no packets.
-TF_SHARED int64_t packet_room(const Region& region, int ranks) {
-  return ranks > kMaxLowLatencyRanks ? -1 : region.packet_slot_bytes - message_bytes(ranks);
+TF_SHARED int64_t message_slot(const Region& region, int ranks, uint64_t epoch) {
+  return region.packets + static_cast<int64_t>(epoch % kCallSlots) * message_slot_bytes(ranks);
 }
 
-TF_SHARED int64_t packet_slot(const Region& region, uint64_t epoch) {
-  return region.packets + static_cast<int64_t>(epoch % kCallSlots) * region.packet_slot_bytes;
+/// The bytes of a slot of rows; not positive if the group sends no packets.
+TF_SHARED int64_t packet_room(const Region& region, int ranks) {
+  if (ranks > kMaxLowLatencyRanks) return 0;
+  return (region.packet_bytes - kCallSlots * message_slot_bytes(ranks)) / kPacketRowSlots;
+}
+
+TF_SHARED int64_t packet_row_slot(const Region& region, int ranks, uint64_t epoch) {
+  return region.packets + kCallSlots * message_slot_bytes(ranks) +
+         static_cast<int64_t>(epoch % kPacketRowSlots) * packet_room(region, ranks);
 }
 
 }  // namespace tokenferry::protocol

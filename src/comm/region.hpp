@@ -46,6 +46,7 @@ struct Control {  // NOLINT(clang-analyzer-optin.performance.Padding): polled wo
   uint64_t split_epoch[2];
   uint64_t begun;               // The latest call that began on the low-latency algorithm.
   uint32_t stale_packets_from;  // A tag. The four calls from it on avoid that algorithm.
+  uint32_t unreceived;          // The call of `epoch` is split, and its second half has yet to run.
   // See comm/error_history.hpp.
   uint32_t error_hash;
   uint32_t split_error_hash[2];
@@ -91,8 +92,8 @@ struct Region {
   int64_t counts_slot_bytes;
   int64_t mailbox;  // [kCallSlots]
   int64_t mailbox_slot_bytes;
-  int64_t packets;  // [kCallSlots]
-  int64_t packet_slot_bytes;
+  int64_t packets;  // See comm/packets.hpp.
+  int64_t packet_bytes;
   int64_t state_bytes;
   int64_t stats;     // int64: nanoseconds of waiting [ranks], then rows [kMaxExperts].
   int64_t dropped;   // int64: choices.
@@ -119,10 +120,9 @@ struct Region {
     region.counts_slot_bytes = ranks * counter_bytes;
     region.mailbox_slot_bytes = mailbox_bytes / kCallSlots / 128 * 128;
     region.staging_slot_bytes = staging_bytes / kStagingSlots / 128 * 128;
-    // Small calls get a sixth of the staging area's size. A third of that holds 16 tokens of top-8 in each
-    // slot.
-    region.packet_slot_bytes = region.staging_slot_bytes / 6 / kCallSlots / 512 * 512;
-    region.bounce_bytes = region.staging_slot_bytes / 2 - region.packet_slot_bytes * kCallSlots;
+    // Small calls get a sixth of the staging area's size, and packets a third of that.
+    region.packet_bytes = region.staging_slot_bytes / 6 / 2048 * 2048;
+    region.bounce_bytes = region.staging_slot_bytes / 2 - region.packet_bytes;
     region.mask = take(ranks * 4);
     region.late = take(ranks * 4);
     region.arrived = take(ranks * 8 * kCallSlots);
@@ -134,7 +134,7 @@ struct Region {
     region.headers = take(header_bytes * kCallSlots);
     region.counts = take(region.counts_slot_bytes * kCallSlots);
     region.mailbox = take(region.mailbox_slot_bytes * kCallSlots);
-    region.packets = take(region.packet_slot_bytes * kCallSlots);
+    region.packets = take(region.packet_bytes);
     region.state_bytes = take(0);
     region.stats = take((ranks + kMaxExperts) * 8);
     region.dropped = take(8);

@@ -36,7 +36,7 @@ TF_SHARED uint64_t* gave_up_flag(const Call& call, std::byte* owner, uint64_t ep
 }
 
 TF_SHARED Message* message_of(const Call& call, std::byte* owner, uint64_t epoch, int from) {
-  return at<Message>(owner, packet_slot(call.region, epoch)) + from;
+  return at<Message>(owner, message_slot(call.region, call.ranks, epoch)) + from;
 }
 
 /// Counts rows that a dispatch has delivered.

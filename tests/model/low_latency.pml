@@ -21,6 +21,9 @@
 #ifndef SLOTS
 #define SLOTS 4 /* kCallSlots */
 #endif
+#ifndef ROW_SLOTS
+#define ROW_SLOTS 2 /* kPacketRowSlots */
+#endif
 #ifndef FALL_BACKS
 #define FALL_BACKS 0
 #endif
@@ -29,9 +32,6 @@
 #endif
 #ifndef SPLIT
 #define SPLIT 0
-#endif
-#ifndef ONLY_PACKETS
-#define ONLY_PACKETS 0
 #endif
 
 #define PACKETS 1
@@ -42,6 +42,7 @@
 #define WIPES(e) (TAG(e) < 4)                /* wipes_packets */
 #define IS_SPLIT(e) ((SPLIT >> (e)) & 1)
 #define AT(owner, e, from) ((owner * SLOTS + (e) % SLOTS) * RANKS + from)
+#define ROW(owner, e, from) AT(owner, (e) % ROW_SLOTS, from)
 #define CELLS (RANKS * SLOTS * RANKS)
 /* With two ranks, both are the one peer. */
 #define FIRST ((me + 1) % RANKS)
@@ -58,6 +59,12 @@ byte fall_backs, timeouts;
 #define BOTH_ARE(packets, e) (packets[AT(me, e, FIRST)] == e && packets[AT(me, e, SECOND)] == e)
 #define ANY_OFFERS(e, which) (own == which || offer[AT(me, e, FIRST)] == which || offer[AT(me, e, SECOND)] == which)
 #define ANY_LEFT(e) (gave_up[me * RANKS + FIRST] >= e || gave_up[me * RANKS + SECOND] >= e)
+
+#ifdef ROWS_BEFORE_RECEIVE
+#define MAY_SEND_ROWS true
+#else
+#define MAY_SEND_ROWS (older == 0) /* Control::unreceived */
+#endif
 
 #define await(condition, e) \
   if \
@@ -96,7 +103,7 @@ inline finish(e, taken) {
 #ifndef NO_WIPE
     for (i : 0 .. RANKS - 1) {
       if
-      :: WIPES(e) -> header[AT(me, e, i)] = 0; row[AT(me, e, i)] = 0; ready[AT(me, e, i)] = 0
+      :: WIPES(e) -> header[AT(me, e, i)] = 0; row[ROW(me, e, i)] = 0; ready[AT(me, e, i)] = 0
       :: else
       fi
     }
@@ -122,15 +129,15 @@ inline whole(e) {
     :: WIPES(e) || ANY_LEFT(e) -> own = THROUGHPUT
     :: else ->
        if
-       :: own = PACKETS
-       :: !ONLY_PACKETS -> own = IN_PLACE
+       :: MAY_SEND_ROWS -> own = PACKETS
+       :: own = IN_PLACE
        :: fall_backs < FALL_BACKS -> fall_backs++; own = THROUGHPUT
        fi
     fi
   }
   post_headers(e);
   if
-  :: own == PACKETS -> tell_both(row, e)
+  :: own == PACKETS -> d_step { row[ROW(FIRST, e, me)] = e; row[ROW(SECOND, e, me)] = e }
   :: own == IN_PLACE -> tell_both(ready, e)
   :: else
   fi;
@@ -169,8 +176,8 @@ inline whole(e) {
         finish(e, IN_PLACE)
      :: else ->
         atomic {
-          await(BOTH_HAVE(row, e), e);
-          foreign = !BOTH_ARE(row, e)
+          await(TAG(row[ROW(me, e, FIRST)]) == TAG(e) && TAG(row[ROW(me, e, SECOND)]) == TAG(e), e);
+          foreign = row[ROW(me, e, FIRST)] != e || row[ROW(me, e, SECOND)] != e
         }
         finish(e, PACKETS)
      fi

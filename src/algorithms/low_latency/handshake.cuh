@@ -52,6 +52,7 @@ class Handshake {
       : call(whole),
         args(whole.low_latency),
         last_epoch_(ptx::load_now(&control_of(args.base)->epoch)),
+        unreceived_(ptx::load_now(&control_of(args.base)->unreceived)),
         error_hash_(ptx::load_now(&control_of(args.base)->error_hash)),
         masked_(ptx::load_now(args.mask + lane_rank())),
         base_(ptx::load_now(args.bases + lane_rank())) {}
@@ -76,11 +77,15 @@ class Handshake {
   }
 
   [[nodiscard]] TF_DEVICE Message* message(std::byte* owner, uint32_t from) const {
-    return reinterpret_cast<Message*>(slot(owner, from * sizeof(Message)));
+    return in_packets<Message>(owner, tag() % kCallSlots * args.message_slot_bytes, from);
   }
   [[nodiscard]] TF_DEVICE Packet* row_packet(std::byte* owner, uint32_t index) const {
-    return reinterpret_cast<Packet*>(slot(owner, args.rows_offset + index * sizeof(Packet)));
+    return in_packets<Packet>(
+        owner, kCallSlots * args.message_slot_bytes + tag() % kPacketRowSlots * args.row_slot_bytes, index);
   }
+  /// A warp gets a bit for each rank whose slot of rows it may write. Before this rank has received the last
+  /// call, a peer may still be reading the one before it there.
+  [[nodiscard]] TF_DEVICE uint32_t takers_of_rows() const { return linked() & (unreceived_ - 1); }
 
   /// One warp decides for all blocks, in the first way that its rank tries. They learn of it from the header.
   [[nodiscard]] TF_DEVICE bool posts_header(Offer way) const {
@@ -107,7 +112,8 @@ class Handshake {
         (arrived != 0);
     if (TF_RARELY(__any_sync(kAllLanes, (gave_up != 0) | owes_release)))
       declines |= settle(call, epoch(), ranks, owes_release);
-    const Packet header{{args.fingerprint_hash[0], digest(ranks) ^ agreed, declines ? 0 : offers()}, tag()};
+    const uint32_t offered = declines ? 0 : offers() & ~(unreceived_ * kSendsPackets);
+    const Packet header{{args.fingerprint_hash[0], digest(ranks) ^ agreed, offered}, tag()};
     if (has_bit(ranks, lane())) ptx::store_packet(&message(base(), args.rank)->header, header);
     ptx::store_flag_if(lane() == 0, &control->begun, epoch());
     if (TF_RARELY(args.times_waits != 0)) time_waits(call, epoch(), ranks);
@@ -289,8 +295,9 @@ class Handshake {
     return true;
   }
 
-  [[nodiscard]] TF_DEVICE std::byte* slot(std::byte* owner, uint32_t offset) const {
-    return owner + (args.packets + (tag() % kCallSlots * args.packet_slot_bytes + offset));
+  template <class T>
+  [[nodiscard]] TF_DEVICE T* in_packets(std::byte* owner, uint32_t slot, uint32_t index) const {
+    return at<T>(owner, args.packets + (slot + index * uint32_t{sizeof(T)}));
   }
 
   [[nodiscard]] TF_DEVICE uint64_t* done_flag(std::byte* owner, uint32_t from, uint32_t of_block) const {
@@ -298,6 +305,7 @@ class Handshake {
   }
 
   uint64_t last_epoch_;
+  uint32_t unreceived_;  // 0 or 1.
   uint32_t error_hash_;
   uint32_t masked_;
   uint64_t base_;

@@ -83,7 +83,7 @@ class PacketCombine {
       Packet* on_lane_rank = in_cell(peers_.row_packet(peers_.base(), 0), first.cell + index - first.first);
       Packet* to = ptx::settled(from_lane(on_lane_rank, source % 32) + lane());
       if ((index >= rows) | (peers_.most_tokens() > layout_.most_packet_tokens)) return;
-      bool sends = has_bit(peers_.linked(), source) & !stays(source);
+      bool sends = has_bit(peers_.takers_of_rows(), source) & !stays(source);
       if (kByExpert) {
         const uint32_t row = find_row(peers_.segments() + source * args_.local_experts, index);
         sends &= row < layout_.given_rows;

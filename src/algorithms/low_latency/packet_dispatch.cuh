@@ -84,7 +84,7 @@ class PacketDispatch {
     const Routes::Raw raw = routes_.load(planner());
     const Packet packet{{routes_.id_of(raw) | layout_.token_room << 16U, raw.weight, layout_.layout_limit},
                         peers_.tag()};
-    const uint32_t ranks = peers_.linked();
+    const uint32_t ranks = peers_.takers_of_rows();
     TF_ROLLED
     for (uint32_t rank = block(); rank < args_.ranks; rank += blocks()) {
       Packet* to = choice_packet(from_lane(peers_.base(), rank), first_own_choice() + planner());
@@ -103,7 +103,7 @@ class PacketDispatch {
       const Chunk contents = OwnChunk<kEncoding>::load(args_, own.token, own.chunk).convert(call_, own.chunk);
       const uint32_t rank = rank_of(args_, id < args_.experts ? id : 0);
       uint32_t ranks = __reduce_or_sync(kAllLanes, (id < args_.experts) & own.serves(rank) ? 1U << rank : 0) &
-                       peers_.linked();
+                       peers_.takers_of_rows();
       Packet* on_lane_rank =
           chunk_packets(peers_.base(), counts_.first_token(args_.rank) + own.token, own.chunk);
       TF_ROLLED

@@ -44,7 +44,7 @@ class Selector {
         known_(known),
         split_(split),
         tokens_(call.header.tokens),
-        room_(std::min<int64_t>(packet_room(call.region, call.ranks), kMaxRows)),
+        room_(packet_room(call.region, call.ranks)),
         shared_end_(BlockState::kOffset + sizeof(BlockState)) {}
 
   void run() {
@@ -65,8 +65,8 @@ class Selector {
     layout_.bases = at<uint64_t>(call_.base, call_.region.bases);
     layout_.mask = at<uint32_t>(call_.base, call_.region.mask);
     layout_.packets = call_.region.packets;
-    layout_.packet_slot_bytes = static_cast<uint32_t>(call_.region.packet_slot_bytes);
-    layout_.rows_offset = static_cast<uint32_t>(message_bytes(call_.ranks));
+    layout_.message_slot_bytes = static_cast<uint32_t>(message_slot_bytes(call_.ranks));
+    layout_.row_slot_bytes = static_cast<uint32_t>(room_);
     layout_.rank = call_.rank;
     layout_.ranks = call_.ranks;
     layout_.tokens = tokens_;
@@ -102,7 +102,7 @@ class Selector {
            ceil_div(agreed_.experts, call_.ranks) * int64_t{agreed_.alignment} <= kMaxRows / 2 &&
            agreed_.aux_width == 0 && agreed_.value_width == 0 && call_.row_bytes % kVectorBytes == 0 &&
            aligned(call_.x, kVectorBytes) && is_near(call_.weights) && call_.row_bytes <= kMostRowBytes &&
-           call_.region.packet_slot_bytes <= kMaxRows;
+           call_.region.packet_bytes <= kMaxRows;
   }
 
   uint32_t take_shared(std::size_t bytes) {

@@ -74,8 +74,8 @@ void Peers::release_gone(bool keep_arenas) {
     const auto ranks = static_cast<int>(peers_.size());
     for (int slot = 0; slot < protocol::kCallSlots; ++slot) {
       own.write({arrival_flag(layout_.region, ranks, slot, rank), sizeof(kNever)}, &kNever);
-      const std::int64_t header =
-          protocol::packet_slot(layout_.region, slot) + rank * std::int64_t{sizeof(protocol::Message)};
+      const std::int64_t header = protocol::message_slot(layout_.region, ranks, slot) +
+                                  rank * std::int64_t{sizeof(protocol::Message)};
       if (protocol::packet_room(layout_.region, ranks) > 0)
         own.write({header, sizeof(kNoHeader)}, &kNoHeader);
     }

@@ -293,7 +293,7 @@ void Engine::restart(std::int64_t latest) {
   forget_late_ranks(*member().link);
   // A lost rank may have been ahead, and the calls that this one skips may be those that wipe the packets.
   // The CPU reads none.
-  const std::vector<std::byte> zeros(device == kCpu ? 0 : protocol::kCallSlots * region.packet_slot_bytes);
+  const std::vector<std::byte> zeros(device == kCpu ? 0 : region.packet_bytes);
   if (!zeros.empty()) mapping.write({region.packets, std::ssize(zeros)}, zeros.data());
   write(mapping, offsetof(Control, epoch), latest);
   write(mapping, offsetof(Control, error_hash), std::uint32_t{0});

@@ -179,6 +179,42 @@ def test_only_packets_reach_outputs_outside_the_arena(threads, way):
     run_engines(threads, 3, run, way)
 
 
+def test_rows_go_as_packets_only_if_the_call_before_has_been_received(threads):
+    def run(engine):
+        for received in (False, True):
+            split = Dispatch(engine, BASE.but(seed=1), split=True).start()
+            if received:
+                split.complete()
+            assert_algorithm(engine, dispatch(engine, BASE, arena_outputs=False).plan, received)
+            if not received:
+                split.complete()
+            split.check()
+
+    run_engines(threads, 3, run, "tagged")
+
+
+def test_a_rank_two_calls_ahead_leaves_a_slow_reader_its_packets(threads):
+    """Rank 1 has all the sums to do, on one SM, while rank 0 runs on through a split call."""
+    case = Case(tokens=(0, 64), experts=8, top_k=4, hidden=4096, capacity=64, max_tokens=64)
+
+    def run(process_group, device):
+        with open_engine(process_group, device, "tagged", sms=(16, 1)[process_group.rank()]) as engine:
+            plan = dispatch(engine, case).plan
+            first, third = Combine(engine, case), Combine(engine, case, biases=1)
+            second = Dispatch(engine, BASE.but(tokens=(1, 1)), split=True)
+            for _ in range(3):
+                host_barrier(process_group)
+                stall(device, 0.02)
+                first.start(plan)
+                second.start()
+                third.start(plan)
+                second.finish()
+                first.finish()
+                third.finish()
+
+    threads(2, run)
+
+
 @pytest.mark.parametrize("way", ["tagged", "untagged"])
 @pytest.mark.parametrize(
     ("changes", "word"),
