@@ -32,6 +32,7 @@ struct Thresholds {
   int64_t decode_tokens = kMaxLowLatencyTokens;
   /// Token bytes up to which a dispatch sends its rows as packets. They are copied twice and are a third
   /// larger, but need neither the counts before them nor a fence behind them. That pays up to 8 FP8 rows.
+  /// This is for tokens that go to 8 ranks or more; those that go to fewer get as many times more.
   int64_t tagged_dispatch_bytes = 56 << 10;
   /// The same for a combine whose rows would have to be copied anyway, and for one whose rows lie in the
   /// arena: 8 BF16 rows. The by-expert layout gets half.
@@ -47,6 +48,7 @@ struct Circumstances {
   bool exact_plan;
   std::optional<int64_t> max_tokens;
   int blocks;                    // The budget.
+  int ranks_on_gpu;              // They share its L2.
   int low_latency_shared_bytes;  // The most that those kernels can have, or 0 if they cannot run.
 };
 

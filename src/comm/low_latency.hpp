@@ -28,8 +28,6 @@ inline constexpr uint32_t kPartVectors = 8 * 32;
 inline constexpr int kMaxWholeRanks = 32;
 /// Of all ranks together, in a dispatch by packets.
 inline constexpr uint32_t kMaxPacketTokens = 64;
-/// Above this many tokens, the rows of a step no longer stay in L2.
-inline constexpr uint32_t kMostTokensInOneStage = 32;
 /// The most received rows that a combine can push.
 inline constexpr uint32_t kMaxReturns = 4096;
 
@@ -140,12 +138,6 @@ struct LowLatencyDispatch {
   Extent landing_sectors;
 };
 
-/// The part of a block's slice of the rows that a combine pushes at a time.
-struct alignas(16) Stage {
-  Extent vectors;
-  uint32_t count;
-};
-
 /// Members that end in `_at` are word offsets in the plan.
 struct LowLatencyCombine {
   NearMatrix out;
@@ -174,9 +166,10 @@ struct LowLatencyCombine {
   uint32_t mailbox_tokens;
   uint32_t cell_bytes;
   uint32_t slice_vectors;  // The part of every row that one block pushes and sums.
+  uint32_t stages;
+  Extent stage_vectors;  // The part of a slice that it pushes at a time.
   Extent parts;
   Extent local_experts;
-  Stage stages[3];  // For ever larger batches.
 };
 
 struct alignas(64) LowLatency {

@@ -35,10 +35,10 @@ const Tensor& output_named(const std::vector<OutputRequest>& requests, std::stri
 protocol::Algorithm CollectiveCall::select(protocol::Call& call, const PlanState& plan, bool reachable,
                                            bool split) const {
   Engine& engine = scope_.engine;
-  const protocol::Algorithm chosen =
-      protocol::select_algorithm(call, engine.settings,
-                                 {engine.network(), reachable, split, plan.exact, plan.max_tokens, budget_,
-                                  scope_.member().backend->low_latency_shared_bytes()});
+  const protocol::Algorithm chosen = protocol::select_algorithm(
+      call, engine.settings,
+      {engine.network(), reachable, split, plan.exact, plan.max_tokens, budget_,
+       scope_.member().ranks_on_device, scope_.member().backend->low_latency_shared_bytes()});
   engine.latest_algorithm.store(chosen, std::memory_order_relaxed);
   return chosen;
 }

@@ -194,11 +194,11 @@ class Handshake {
   /// After a layer's weights have passed through L2, the first poll of a flag would go to memory.
   TF_DEVICE void prefetch_flags() const { ptx::prefetch_line(done_flag(args.base, lane_rank(), block())); }
 
-  /// After a barrier, a warp tells all ranks that its block has done `steps` steps, and waits until their
-  /// blocks of the same number have. The end of the grid then stands for all blocks. A rank may have more
-  /// blocks than this one, as the block's state says.
-  TF_DEVICE void swap_flags(uint32_t steps, Phase phase) {
-    const Flags awaited = flags_of(steps, block());
+  /// After a barrier, a warp tells all ranks that its block has come as far as `progress`, and waits until
+  /// their blocks of the same number have. The end of the grid then stands for all blocks. A rank may have
+  /// more blocks than this one, as the block's state says.
+  TF_DEVICE void swap_flags(uint32_t progress, Phase phase) {
+    const Flags awaited = flags_of(progress, block());
     uint64_t* theirs = ptx::settled(done_flag(base(), args.rank, block()));
     Machine::release_fence();
     ptx::store_flag_if(awaited.end != 0, theirs, awaited.wanted);
@@ -229,8 +229,8 @@ class Handshake {
     uint32_t end;
   };
 
-  [[nodiscard]] TF_DEVICE Flags flags_of(uint32_t steps, uint32_t first_block) const {
-    return {ptx::settled(done_flag(args.base, lane(), first_block)), ptx::settled(stamp(epoch(), steps)),
+  [[nodiscard]] TF_DEVICE Flags flags_of(uint32_t progress, uint32_t first_block) const {
+    return {ptx::settled(done_flag(args.base, lane(), first_block)), ptx::settled(stamp(epoch(), progress)),
             first_block, ptx::settled(has_bit(linked(), lane()) ? state().blocks[lane()] : 0)};
   }
 

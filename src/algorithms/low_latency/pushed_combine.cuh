@@ -48,14 +48,14 @@ class PushedCombine {
     } else {
       list_returns();
       ptx::sync_some_threads(kWorkers);
-      column = column_of(stage(), 0, rows);
+      column = column_of(0, rows);
       batch = load<kHint>(column);
     }
     if (TF_RARELY(!peers_.agree(objects))) return peers_.end_if_failed();
 
     Machine::let_next_start();
     store(column, batch);
-    push_and_sum<kHint>(stage(), rows);
+    push_and_sum<kHint>(rows);
     return true;
   }
 
@@ -71,13 +71,8 @@ class PushedCombine {
     return !got.agrees || (linked && got.offers.blocks() != blocks());
   }
 
-  [[nodiscard]] TF_DEVICE Stage stage() const {
-    return layout_.stages[peers_.most_tokens() <= kMostTokensInOneStage       ? 0
-                          : peers_.most_tokens() <= 2 * kMostTokensInOneStage ? 1
-                                                                              : 2];
-  }
-  [[nodiscard]] TF_DEVICE uint32_t first_vector(const Stage& stage, uint32_t index) const {
-    return block() * layout_.slice_vectors + index * stage.vectors.size;
+  [[nodiscard]] TF_DEVICE uint32_t first_vector(uint32_t stage) const {
+    return block() * layout_.slice_vectors + stage * layout_.stage_vectors.size;
   }
   [[nodiscard]] TF_DEVICE uint32_t end_vector() const {
     return lesser((block() + 1) * layout_.slice_vectors, args_.vectors);
@@ -86,23 +81,24 @@ class PushedCombine {
   /// In step s, stage s is pushed, stage s - 1 is signalled, and stage s - 2 is summed. The handshake is
   /// loaded again where it is needed, which leaves the rows all registers.
   template <Hint kHint>
-  TF_DEVICE void push_and_sum(const Stage& stage, uint32_t rows) const {
+  TF_DEVICE void push_and_sum(uint32_t rows) const {
     bool failed = false;
     TF_ROLLED
     for (uint32_t step = 0; !failed; ++step) {
       if (warp() != kSignalWarp) {
-        if (step >= 2) sum_stage<kHint>(first_vector(stage, step - 2), stage.vectors, end_vector());
-        if (step < stage.count) push<kHint>(column_of(stage, step, rows), step == 0 ? 1 : 0);
-      } else if (step - 1 < stage.count) {
+        if (step >= 2) sum_stage<kHint>(first_vector(step - 2), layout_.stage_vectors, end_vector());
+        if (step < layout_.stages) push<kHint>(column_of(step, rows), step == 0 ? 1 : 0);
+      } else if (step - 1 < layout_.stages) {
         Handshake signals(call_);
-        signals.swap_flags(step, kTransfer);
+        // Flags count vectors, so each rank can choose the width of its stages.
+        signals.swap_flags(lesser(step * layout_.stage_vectors.size, layout_.slice_vectors), kTransfer);
         failed = signals.failed;
       }
       if (step == 1)
         failed |= terms_.list<kByExpert, kPartialSums>(
             [&] { return Handshake(call_).epoch(); },
             [&](const Whereabouts& term) { return term.route.rank == args_.rank ? term.row : term.cell; });
-      if (step > stage.count) break;
+      if (step > layout_.stages) break;
       failed = __syncthreads_or(failed) != 0;
     }
     const uint64_t epoch = Handshake(call_).epoch();
@@ -129,10 +125,11 @@ class PushedCombine {
     }
   }
 
-  [[nodiscard]] TF_DEVICE Column column_of(const Stage& stage, uint32_t index, uint32_t rows) const {
-    const uint32_t vector = first_vector(stage, index) + stage.vectors.remainder(thread());
-    const uint32_t first = stage.vectors.quotient(thread());
-    const uint32_t step = stage.vectors.quotient(kWorkers);
+  [[nodiscard]] TF_DEVICE Column column_of(uint32_t stage, uint32_t rows) const {
+    const Extent& width = layout_.stage_vectors;
+    const uint32_t vector = first_vector(stage) + width.remainder(thread());
+    const uint32_t first = width.quotient(thread());
+    const uint32_t step = width.quotient(kWorkers);
     return {vector, first, step, (first < step) & (vector < end_vector()) ? rows : 0};
   }
 

@@ -17,6 +17,13 @@ constexpr int64_t kLongestStep = 1 << 22;
 constexpr int kMostRowBytes = 64 << 10;
 constexpr int kMostTokenRows = 1 << 24;
 
+/// From about this many tokens on, rows are marked to leave L2 first.
+constexpr uint32_t kStreamedTokens = 32;
+/// A combine stays in L2 if the ranks on its GPU have room for at most this many bytes of returned rows.
+constexpr int64_t kCachedBytes = 28 << 20;
+/// The thresholds of packets are for tokens with this many rows.
+constexpr int kUsualRows = 8;
+
 bool is_near(int64_t step) { return step >= 0 && step <= kLongestStep; }
 bool is_near(const Matrix& matrix) { return is_near(matrix.row_step) && is_near(matrix.step); }
 
@@ -126,6 +133,11 @@ class Selector {
            wanted.step == bytes && (wanted.first | wanted.row_step | wanted.group_gap) % 4 == 0;
   }
 
+  /// The most tokens that pay as packets, if each has this many `rows`.
+  [[nodiscard]] int64_t packet_tokens(int64_t threshold, int rows) const {
+    return threshold * kUsualRows / std::min(rows, kUsualRows) / call_.row_bytes;
+  }
+
   /// No group can exceed a stride if every rank's tokens fit its share.
   [[nodiscard]] bool fits_packets() const {
     const LowLatencyDispatch& own = layout_.dispatch;
@@ -133,7 +145,8 @@ class Selector {
         kMaxPacketTokens * ((1U << layout_.column_shift) + layout_.chunks.size * kDispatchChunkPackets);
     return layout_.tokens <= 1U << own.source_shift &&
            layout_.tokens << layout_.column_shift <= kLowLatencyThreads &&
-           int64_t{tokens_} * call_.row_bytes <= thresholds_.tagged_dispatch_bytes &&
+           tokens_ <=
+               packet_tokens(thresholds_.tagged_dispatch_bytes, std::min(agreed_.top_k, call_.ranks)) &&
            packets * kPacketBytes <= room_ && own.checks_layout == 0 &&
            (agreed_.expert_stride == 0 || tokens_ * call_.ranks <= agreed_.expert_stride);
   }
@@ -189,7 +202,7 @@ class Selector {
     const uint32_t warps_per_chunk = kLowLatencyThreads / 32 * 2 / 3 * known_.blocks / std::max(chunks, 1U);
     own.packet_fan_shift = std::bit_width(std::clamp(std::min(warps_per_chunk, layout_.top_k), 1U, 8U)) - 1;
     own.packet_tasks = chunks << own.packet_fan_shift;
-    layout_.streams = layout_.tokens > kMostTokensInOneStage ? 1 : 0;
+    layout_.streams = layout_.tokens > kStreamedTokens ? 1 : 0;
     own.fan_shift = split_ ? 0 : own.packet_fan_shift;
     own.row_tasks = chunks << own.fan_shift;
     own.token_room = std::min<uint32_t>(target.token_limit, kMaxPacketTokens);
@@ -252,9 +265,10 @@ class Selector {
           std::min<int64_t>(std::min<int64_t>(room, kMaxRows) / cell_bytes, kMaxLowLatencyTokens));
     };
     // By expert, more rows come back, and each takes a trip to find.
-    own.most_packet_tokens = std::min(
-        tokens_in(known_.reachable ? thresholds_.tagged_arena_bytes : thresholds_.tagged_combine_bytes,
-                  int64_t{call_.row_bytes} * (agreed_.by_expert != 0 ? 2 : 1)),
+    const int64_t threshold =
+        known_.reachable ? thresholds_.tagged_arena_bytes : thresholds_.tagged_combine_bytes;
+    own.most_packet_tokens = std::min<int64_t>(
+        packet_tokens(agreed_.by_expert != 0 ? threshold / 2 : threshold, cells),
         tokens_in(room_, int64_t{cells} * layout_.chunks.size * kChunkPackets * kPacketBytes));
     own.most_packet_rows =
         std::min(own.given_rows, own.most_packet_tokens * call_.ranks * (agreed_.by_expert != 0 ? cells : 1));
@@ -267,19 +281,21 @@ class Selector {
 
     own.own_tokens = tokens_ / known_.blocks;
     // Rows that are copied first take twice the room.
-    layout_.streams = layout_.tokens * (known_.reachable || split_ ? 1 : 2) >= kMostTokensInOneStage ? 1 : 0;
+    layout_.streams = layout_.tokens * (known_.reachable || split_ ? 1 : 2) >= kStreamedTokens ? 1 : 0;
     own.local_experts = Extent::of(layout_.local_experts);
-    // A lane takes two vectors at a time if that halves its turns.
+    const int64_t bytes_on_gpu = int64_t{known_.ranks_on_gpu} * tokens_ * cells * call_.row_bytes;
+    // A lane takes two vectors at a time if that halves its turns, or saves some where latency sets the pace.
     const uint32_t turns = ceil_div(layout_.tokens * layout_.vectors, kLowLatencyThreads * known_.blocks);
-    own.span_vectors = layout_.streams != 0 && (turns % 2 == 0 || turns > 8) ? 64 : 32;
+    const bool pairs = turns % 2 == 0 || turns > (bytes_on_gpu <= kCachedBytes ? 1 : 8);
+    own.span_vectors = layout_.streams != 0 && pairs ? 64 : 32;
     own.spans = Extent::of(ceil_div(layout_.vectors, own.span_vectors));
     own.quarter_chunks = Extent::of(4 * layout_.chunks.size);
     own.parts = Extent::of(ceil_div(layout_.vectors, kPartVectors));
     own.slice_vectors = 8 * ceil_div<uint32_t>(ceil_div(layout_.vectors, 8U), known_.blocks);
-    for (Stage* stage = own.stages; const uint32_t widest : {64U, 32U, 8U}) {
-      const uint32_t vectors = std::min(own.slice_vectors, widest);
-      *stage++ = {Extent::of(vectors), ceil_div(own.slice_vectors, vectors)};
-    }
+    // Each stage costs a fence, so narrow ones pay only where they keep the rows in L2.
+    const uint32_t widest = bytes_on_gpu <= kCachedBytes ? 64 : bytes_on_gpu <= 2 * kCachedBytes ? 32 : 8;
+    own.stage_vectors = Extent::of(std::min(own.slice_vectors, widest));
+    own.stages = ceil_div(own.slice_vectors, own.stage_vectors.size);
     take_shared(sizeof(ListedTerm) * tokens_ << layout_.column_shift);
     return true;
   }

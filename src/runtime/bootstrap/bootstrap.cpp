@@ -308,8 +308,9 @@ class Joiner {
       }
     }
     if (!unreachable.refusals.empty()) throw Unreachable(unreachable);
+    member_.ranks_on_device = std::max(on_device, 1);
     // All ranks' blocks must fit on a shared GPU together.
-    member_.max_sms = std::clamp(own.info.sms / std::max(on_device, 1), 1, protocol::kMaxBlocks);
+    member_.max_sms = std::clamp(own.info.sms / member_.ranks_on_device, 1, protocol::kMaxBlocks);
     member_.backend->join(neighbours);
 
     const net::BufferedSizes buffered = buffered_sizes(own.settings, member_.nodes);

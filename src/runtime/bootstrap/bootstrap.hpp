@@ -38,6 +38,7 @@ struct Membership {
   bool on_fabric = false;  // Some node spans machines.
   protocol::Region region{};
   std::int64_t fixed_bytes = 0;
+  int ranks_on_device = 1;
   int max_sms = 1;
   std::unique_ptr<Backend> backend;
   std::shared_ptr<protocol::HostLink> link;

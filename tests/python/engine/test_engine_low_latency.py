@@ -132,6 +132,17 @@ def test_the_most_tokens_beside_few_and_none(threads, way, layout):
     run_engines(threads, 4, run, way)
 
 
+def test_ranks_push_their_rows_in_stages_of_different_widths(threads):
+    case = Case(tokens=(256, 1, 0, 130), experts=16, top_k=8, hidden=4096, layout="by_expert", capacity=1000)
+
+    def run(engine):
+        plan = dispatch(engine, case).plan
+        assert_algorithm(engine, plan, True)
+        combine(engine, case, plan, weights=True, partial_sums=False)
+
+    run_engines(threads, 4, run, "untagged", sms=5)
+
+
 def repeat_an_id_on_rank_1(rank, ids):
     ids[:, 1] = ids[:, 0] if rank == 1 else ids[:, 1]
     return ids
