@@ -4,7 +4,8 @@ python benchmarks/balancing.py [--routing FILE --layers 9 18] [--device cpu|cuda
 
 All ranks are threads on one device. On a GPU a green context confines each to SMs of its own. Otherwise a
 busy rank would take the SMs of an idle one, and skew would cost nothing. A step is forward and backward, with
-all transfers of rows, weights and gradients.
+all transfers of rows, weights and gradients. With a capacity it is replayed as a CUDA graph; with exact
+sizes it waits for the host, where the threads take turns.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from tokenferry._tools.bench.job import make_job
 from tokenferry._tools.bench.paths import Settings
 from tokenferry._tools.bench.ranks import Ranks, prepare_cuda, run_on_ranks
 from tokenferry._tools.bench.run import device_name
+from tokenferry._tools.bench.timing import GraphTimer
 from tokenferry._tools.bench.workload import Workload
 
 DEFAULTS = {
@@ -103,6 +105,13 @@ def time_layer(ranks: Ranks, layer: Any, workload: Workload, options: argparse.N
         group.synchronize()
         return time.perf_counter() - start
 
+    def milliseconds() -> float:
+        if ranks.on_gpu and layer.capacity:
+            with contextlib.closing(GraphTimer(ranks, step, group.check, 1)) as timer:
+                return timer.microseconds() / 1e3
+        times = [max(ranks.gather(ranks.phase(seconds))) for _ in range(1 + options.steps)]
+        return statistics.median(times[1:]) * 1e3
+
     def compare(actual: tuple[Tensor, ...]) -> None:
         for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             error = (ours - theirs).norm(dtype=torch.float32) / theirs.norm(dtype=torch.float32)
@@ -126,8 +135,7 @@ def time_layer(ranks: Ranks, layer: Any, workload: Workload, options: argparse.N
         expected = expected or results
         ranks.phase(functools.partial(compare, results))
         del results
-        times = [max(ranks.gather(ranks.phase(seconds))) for _ in range(1 + options.steps)]
-        ms = statistics.median(times[1:]) * 1e3
+        ms = milliseconds()
         gain = plain_ms.setdefault(layer.capacity, ms) / ms
         skew = max(rows) / statistics.mean(rows)
         report(ranks, f"{layer.spare_experts:6}{layer.capacity or '-':>10}{skew:14.2f}{ms:10.2f}{gain:7.3f}")

@@ -17,8 +17,7 @@ constexpr uint32_t kThreads = kTileChannels;
 constexpr uint32_t kLaneChannels = 4;
 constexpr uint32_t kTileRows = 64;
 constexpr uint32_t kStepRows = 16;
-constexpr int kSharedBytes = 96 << 10;   // Every GPU gives a block this much, and Hopper two blocks.
-constexpr int64_t kMostTilesAtOnce = 4;  // Of one expert's rows; they share its weights in L2.
+constexpr int kSharedBytes = 96 << 10;  // Every GPU gives a block this much, and Hopper two blocks.
 
 /// A lane's channels of two of eight rows.
 using Sums = float[kLaneChannels][2];
@@ -46,7 +45,6 @@ class Tile {
       load(step + kStages - 1);
       add(stage(step), scales);
     }
-    __syncthreads();
   }
 
   __device__ void store(const Matrix<Bf16>& out, uint32_t first_column) const {
@@ -165,20 +163,47 @@ class Tile {
   Sums sums_[kTileRows / 8] = {};
 };
 
-/// The grid is rows by channels by experts.
+/// The rows of one tile, which are none past the last.
+struct TileRows {
+  uint32_t expert;
+  int64_t first;
+  uint32_t count;
+
+  /// Numbers only the tiles that have rows. Their blocks then come first, and spread evenly over the SMs.
+  __device__ static TileRows find(const Groups& groups, uint32_t index) {
+    const uint32_t lane = threadIdx.x % 32;
+    for (uint32_t expert = 0; expert < groups.count; expert += 32) {
+      const Rows rows = expert + lane < groups.count ? groups.of(expert + lane) : Rows{};
+      const uint32_t tiles =
+          ceil_div<int64_t>(protocol::greater<int64_t>(rows.end - rows.begin, 0), kTileRows);
+      uint32_t end = tiles;
+      for (uint32_t distance = 1; distance < 32; distance *= 2) {
+        const uint32_t lower = __shfl_up_sync(kAllLanes, end, distance);
+        if (lane >= distance) end += lower;
+      }
+      const uint32_t owner = __popc(__ballot_sync(kAllLanes, end <= index));
+      if (owner < 32) {
+        const int64_t first = __shfl_sync(kAllLanes, rows.begin + (index + tiles - end) * kTileRows, owner);
+        const int64_t left = __shfl_sync(kAllLanes, rows.end, owner) - first;
+        return {expert + owner, first, static_cast<uint32_t>(protocol::lesser<int64_t>(left, kTileRows))};
+      }
+      index -= __shfl_sync(kAllLanes, end, 31);
+    }
+    return {};
+  }
+};
+
 template <class RowFormat, class WeightFormat>
 __global__ void __launch_bounds__(kThreads, 2)
     few_rows_kernel(Groups groups, Matrix<RowFormat> x, Matrix<WeightFormat> weight, Matrix<Bf16> out) {
-  const Rows rows = groups.of(blockIdx.z);
-  const uint32_t column = blockIdx.y * kTileChannels;
-  for (int64_t first = rows.begin + blockIdx.x * kTileRows; first < rows.end;
-       first += gridDim.x * kTileRows) {
-    Tile<RowFormat, WeightFormat> tile(x, weight, first,
-                                       protocol::lesser<int64_t>(rows.end - first, kTileRows),
-                                       int64_t{blockIdx.z} * out.width + column, out.width - column);
-    tile.multiply();
-    tile.store(out, column);
-  }
+  const uint32_t across = ceil_div(out.width, kTileChannels);
+  const TileRows rows = TileRows::find(groups, blockIdx.x / across);
+  if (rows.count == 0) return;
+  const uint32_t column = blockIdx.x % across * kTileChannels;
+  Tile<RowFormat, WeightFormat> tile(x, weight, rows.first, rows.count,
+                                     int64_t{rows.expert} * out.width + column, out.width - column);
+  tile.multiply();
+  tile.store(out, column);
 }
 
 }  // namespace
@@ -190,8 +215,8 @@ void multiply_few_rows(const Scaled& x, const Scaled& weight, const Tensor& ends
   const Checker check("ExpertParallelMoE", x.values.device);
   check.tensor("out", out, {kBFloat16}, {groups.rows, Checker::kAny});
   check.tensor("weight", weight.values, {}, {groups.count, out.shape[1], x.values.shape[1]});
-  const dim3 grid(std::min(ceil_div<int64_t>(groups.rows, kTileRows), kMostTilesAtOnce),
-                  ceil_div<int64_t>(out.shape[1], kTileChannels), groups.count);
+  const int64_t most_tiles = std::min(groups.rows, groups.count + groups.rows / kTileRows);
+  const dim3 grid(most_tiles * ceil_div<int64_t>(out.shape[1], kTileChannels));
   const auto multiply = [&]<class RowFormat, class WeightFormat>(RowFormat, WeightFormat) {
     Launch{out.device, stream, grid, kThreads, kSharedBytes}(
         few_rows_kernel<RowFormat, WeightFormat>, groups, Matrix<RowFormat>(x), Matrix<WeightFormat>(weight),

@@ -124,8 +124,8 @@ def test_swiglu_and_its_gradients(device, width, dtype, fp8):
     ("channels", "width", "block"),
     [(8, 16, None), (136, 400, None), (144, 528, (1, 528)), (256, 640, (128, 128))],
 )
-def test_few_rows_are_multiplied_by_their_own_expert(device, channels, width, block):
-    counts = (1, 0, 17, 64, 300, 0)
+@pytest.mark.parametrize("counts", [(1, 0, 17, 64, 300, 0), (*[0] * 31, 65, 2, *[0] * 36, 1)], ids=len)
+def test_few_rows_are_multiplied_by_their_own_expert(device, counts, channels, width, block):
     x, weight = rows_for(counts, width), torch.randn(len(counts), channels, width).to(BF16)
     weight[1] = torch.nan
     weight = quantized(weight, block) if block else weight
