@@ -25,6 +25,8 @@ Tensor = torch.Tensor
 CAST: Final = "fp8_pow2"
 # For block scales or BF16 rows, PyTorch's GEMM needs a pass over the weights, so ours is faster for longer.
 _FEW_ROWS_FOR_A_PASS = 128
+# Unless two sides of the mean group reach this, PyTorch's GEMM with FP32 sums is three times slower.
+_LONG_SIDE = 2048
 
 
 def check_operands(dtype: torch.dtype, hidden_size: int, intermediate_size: int) -> None:
@@ -207,7 +209,13 @@ def _outer(a: Operand, b: Operand, ends: Tensor) -> Tensor:
         return _grouped.grouped_outer(
             _rounded_by_group(a.float(), ends), _rounded_by_group(b.float(), ends), ends
         )
-    (left, left_scales), (right, right_scales) = (_kernels.cast_groups(_parts_of(x), ends) for x in (a, b))
+    # Unused rows count towards the mean and cost only memory, of which they take at most as much again.
+    narrow, wide = sorted((a.shape[1], b.shape[1]))
+    length = _LONG_SIDE * len(ends)
+    length = length if narrow < _LONG_SIDE <= wide and 2 * a.shape[0] >= length else 0
+    (left, left_scales), (right, right_scales) = (
+        _kernels.cast_groups(_parts_of(x), ends, length) for x in (a, b)
+    )
     return internals.scaled_grouped_mm(
         left, right.T, left_scales, right_scales, _kernels.padded(ends), out_dtype=torch.bfloat16
     )

@@ -72,10 +72,11 @@ def dequantize(x: Quantized, ends: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def cast_groups(x: Operand, ends: Tensor) -> tuple[Tensor, Tensor]:
+def cast_groups(x: Operand, ends: Tensor, least_length: int = 0) -> tuple[Tensor, Tensor]:
     """`x.T`, and a scale for each column of each group. Zeros follow each group, so that none is empty."""
     rows, width = x.shape
-    out = torch.empty(width, (rows // _PADDING + len(ends)) * _PADDING, dtype=FP8, device=x.device)
+    length = max((rows // _PADDING + len(ends)) * _PADDING, least_length)
+    out = torch.empty(width, length, dtype=FP8, device=x.device)
     peaks = torch.zeros(len(ends) * width, dtype=torch.float32, device=x.device)
     scales = torch.empty_like(peaks)
     _kernels.cast_columns(_parts(x), ends, peaks, (out, scales), stream_of(ends))

@@ -80,16 +80,22 @@ def test_gradients_of_any_size_pass_both_casts(processes):
 
 
 @pytest.mark.parametrize("dispatched", [False, True])
-@pytest.mark.parametrize("counts", [(96, 0, 16, 208), (0, 0, 0, 0)])
-def test_all_three_products_are_those_of_fp8_operands(device, counts, dispatched):
+@pytest.mark.parametrize(
+    ("counts", "hidden"), [((96, 0, 16, 208), 256), ((0, 0, 0, 0), 256), ((1504, 560), 2048)]
+)
+def test_all_three_products_are_those_of_fp8_operands(device, counts, hidden, dispatched):
     torch.manual_seed(0)
     ends = torch.tensor(counts, device=device).cumsum(0).int()
     used, unused = sum(counts), 32
-    x, grad = (torch.randn(used + unused, width) * torch.rand(used + unused, 1) for width in (256, 144))
-    x, grad, weight = x.to(BF16), grad.to(BF16) * 2.0**-20, leaf(torch.randn(4, 144, 256), device, BF16)
+    x, grad = (torch.randn(used + unused, width) * torch.rand(used + unused, 1) for width in (hidden, 144))
+    x, grad = x.to(BF16), grad.to(BF16) * 2.0**-20
+    weight = leaf(torch.randn(len(counts), 144, hidden), device, BF16)
     x[used:] = grad[used:] = torch.nan
     if dispatched:
-        payload, scales = x.to(torch.float8_e4m3fn), torch.randint(-3, 3, (len(x), 2)).float().exp2()
+        payload, scales = (
+            x.to(torch.float8_e4m3fn),
+            torch.randint(-3, 3, (len(x), hidden // 128)).float().exp2(),
+        )
         x = payload.float() * scales.repeat_interleave(128, dim=1)
         rows = Dequantized(payload.to(device), scales.to(device)).requires_grad_()
     else:

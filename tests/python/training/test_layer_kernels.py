@@ -86,8 +86,9 @@ def test_weights_are_cast_either_way_round_if_they_got_rows(device, block):
 @pytest.mark.parametrize(("counts", "width"), [((16, 0, 272, 48), 144), ((0, 0), 16), ((4400, 32), 128)])
 def test_groups_are_transposed_with_a_scale_for_each_column(device, counts, width):
     x, ends = rows_for(counts, width), ends_of(counts, device)
-    for source in x, quantized(x, (1, width)):
-        values, scales = _kernels.cast_groups(to(source, device), ends)
+    for source, least_length in (x, 0), (quantized(x, (1, width)), 2048):
+        values, scales = _kernels.cast_groups(to(source, device), ends, least_length)
+        assert values.shape[1] >= least_length
         groups, start = source.float()[:-UNUSED].split(counts), 0
         for group, end, own in zip(groups, _kernels.padded(ends).tolist(), scales.split(width), strict=True):
             assert end - start > len(group)
