@@ -4,6 +4,7 @@
 // A block streams 128 channels of one expert through shared memory, beside up to 64 of its rows. Channels
 // take the tensor cores' long side, so few rows waste little. With BF16 rows, a sum takes 16 terms at a time
 // in their order, as PyTorch's does, so that its bits do not depend on which of the two a batch gets.
+#include "comm/cuda/machine.cuh"
 #include "comm/cuda/ptx/matrices.cuh"
 #include "layer/matrix.cuh"
 
@@ -176,18 +177,15 @@ struct TileRows {
       const Rows rows = expert + lane < groups.count ? groups.of(expert + lane) : Rows{};
       const uint32_t tiles =
           ceil_div<int64_t>(protocol::greater<int64_t>(rows.end - rows.begin, 0), kTileRows);
-      uint32_t end = tiles;
-      for (uint32_t distance = 1; distance < 32; distance *= 2) {
-        const uint32_t lower = __shfl_up_sync(kAllLanes, end, distance);
-        if (lane >= distance) end += lower;
-      }
-      const uint32_t owner = __popc(__ballot_sync(kAllLanes, end <= index));
+      uint32_t total = 0;
+      const uint32_t start = cuda::Machine::running_sum_as(tiles, total);
+      const uint32_t owner = __popc(__ballot_sync(kAllLanes, start + tiles <= index));
       if (owner < 32) {
-        const int64_t first = __shfl_sync(kAllLanes, rows.begin + (index + tiles - end) * kTileRows, owner);
+        const int64_t first = __shfl_sync(kAllLanes, rows.begin + (index - start) * kTileRows, owner);
         const int64_t left = __shfl_sync(kAllLanes, rows.end, owner) - first;
         return {expert + owner, first, static_cast<uint32_t>(protocol::lesser<int64_t>(left, kTileRows))};
       }
-      index -= __shfl_sync(kAllLanes, end, 31);
+      index -= total;
     }
     return {};
   }

@@ -77,18 +77,6 @@ TF_DEVICE T* from_lane(T* pointer, uint32_t from) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(pointer), from));
 }
 
-/// Returns `end` plus the values of the lower lanes, and adds those of all lanes to `end`.
-TF_DEVICE uint32_t scan_lanes(uint32_t value, uint32_t& end) {
-  uint32_t sum = value;
-  for (uint32_t distance = 1; distance < 32; distance *= 2) {
-    const uint32_t lower = __shfl_up_sync(kAllLanes, sum, distance);
-    if (lane() >= distance) sum += lower;
-  }
-  const uint32_t start = end + sum - value;
-  end += __shfl_sync(kAllLanes, sum, 31);
-  return start;
-}
-
 /// A warp calls `work(index, real)` in all lanes, for the indices below `size`, and at least once.
 template <class Work>
 TF_DEVICE void for_lanes(uint32_t size, Work work) {

@@ -132,7 +132,7 @@ class Counts : public Sent {
       uint32_t end = 0;
       for_experts_of(rank, [&](uint32_t expert, bool real) {
         const uint32_t rows = real ? this->total(expert) : 0;
-        const uint32_t first = scan_lanes(padded(rows), end);
+        const uint32_t first = Machine::running_sum_as(padded(rows), end);
         if (real) state().first_rows[expert] = first;
         overflows |= args_.expert_stride != 0
                          ? rows > args_.expert_stride

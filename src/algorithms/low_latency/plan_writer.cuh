@@ -105,7 +105,7 @@ class PlanWriter {
     uint32_t sent = 0;
     counts_.for_experts_of(args_.rank, [&](uint32_t expert, bool real) {
       const uint32_t rows = real ? counts_.sent(source, expert) : 0;
-      const uint32_t within = scan_lanes(rows, sent);
+      const uint32_t within = Machine::running_sum_as(rows, sent);
       if (real)
         segments()[source * args_.local_experts + expert - args_.first_expert] = {
             first + within, counts_.expert_base(source, expert, args_.first_expert), cell + within, rows};
@@ -116,7 +116,7 @@ class PlanWriter {
   TF_DEVICE void describe_destination(uint32_t rank) const {
     uint32_t cell = cells_before(args_.rank, rank);
     counts_.for_experts_of(rank, [&](uint32_t expert, bool real) {
-      const uint32_t first = scan_lanes(real ? counts_.sent(args_.rank, expert) : 0, cell);
+      const uint32_t first = Machine::running_sum_as(real ? counts_.sent(args_.rank, expert) : 0, cell);
       if (!real) return;
       table(tables_.expert_bases)[expert] =
           links()[rank] != nullptr ? counts_.expert_base(args_.rank, expert, first_expert_of(args_, rank))
@@ -130,7 +130,7 @@ class PlanWriter {
     uint32_t own_cells = 0;
     for_lanes(args_.ranks, [&](uint32_t rank, bool real) {
       const uint32_t own_cell =
-          scan_lanes(real ? counts_.sent(args_.rank, counts_.bin_of_rank(rank)) : 0, own_cells);
+          Machine::running_sum_as(real ? counts_.sent(args_.rank, counts_.bin_of_rank(rank)) : 0, own_cells);
       if (!real) return;
       table(args_.returns.cells)[rank] = own_cell;
       uint32_t cell = 0;
@@ -149,8 +149,8 @@ class PlanWriter {
     for_lanes(args_.local_experts, [&](uint32_t local, bool real) {
       const uint32_t rows = real ? counts_.total(args_.first_expert + local) : 0;
       const uint32_t size = real ? counts_.padded(rows) : 0;
-      const uint32_t start = scan_lanes(size, end);
-      const uint32_t packed = scan_lanes(rows, packed_end);
+      const uint32_t start = Machine::running_sum_as(size, end);
+      const uint32_t packed = Machine::running_sum_as(rows, packed_end);
       if (!real) return;
       const uint32_t offset = lesser(start, limit);
       table(tables_.expert_offsets)[local] = offset;

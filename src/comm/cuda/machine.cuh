@@ -81,14 +81,15 @@ class Machine : public Movers {
     return running_sum_as(value, end);
   }
 
-  template <class Sum>
-  __device__ static std::int64_t running_sum_as(Sum value, std::int64_t& end) {
+  /// Returns `end` plus the values of the lower lanes, and adds those of all lanes to `end`.
+  template <class Sum, class Total>
+  __device__ static Total running_sum_as(Sum value, Total& end) {
     Sum sum = value;
     for (int distance = 1; distance < kLanes; distance *= 2) {
       const Sum lower = __shfl_up_sync(kAllLanes, sum, distance);
       if (lane() >= distance) sum += lower;
     }
-    const std::int64_t start = end + sum - value;
+    const Total start = end + sum - value;
     end += __shfl_sync(kAllLanes, sum, kLanes - 1);
     return start;
   }
