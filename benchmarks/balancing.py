@@ -4,8 +4,8 @@ python benchmarks/balancing.py [--routing FILE --layers 9 18] [--device cpu|cuda
 
 All ranks are threads on one device. On a GPU a green context confines each to SMs of its own. Otherwise a
 busy rank would take the SMs of an idle one, and skew would cost nothing. A step is forward and backward, with
-all transfers of rows, weights and gradients. With a capacity it is replayed as a CUDA graph; with exact
-sizes it waits for the host, where the threads take turns.
+all transfers of rows, weights and gradients. With a capacity, a GPU replays it as a CUDA graph, seven times.
+Otherwise it runs eagerly --steps times, and the threads take turns on the host.
 """
 
 import argparse
