@@ -49,6 +49,7 @@ class Simulation {
     call_.by_alignment = Divisor::of(1);
     call_.planning.choice_bytes = 4;
     call_.header.tokens = tokens;
+    call_.header.on_device = {.mask_digest = 0, .global_scale = 1};  // As the peers' kernels would post it.
     call_.header.target.row_limit = kMaxRows;
     Fingerprint& agreed = call_.header.fingerprint;
     agreed.operation = kPlan;

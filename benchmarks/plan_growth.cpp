@@ -48,6 +48,7 @@ class Simulation {
     call_.planning.choices = {reinterpret_cast<std::byte*>(ids_.data()), 4 * kTopK, 4};
     call_.planning.choice_bytes = 4;
     call_.header.tokens = kTokens;
+    call_.header.on_device = {.mask_digest = 0, .global_scale = 1};  // As the peers' kernels would post it.
     call_.header.target.row_limit = call_.header.target.token_limit = kMaxRows;
     Fingerprint& agreed = call_.header.fingerprint;
     agreed.operation = kPlan;

@@ -179,6 +179,14 @@ def test_ranks_must_agree_with_torchrun(capsys, monkeypatch):
 
 
 @pytest.mark.cpu
+def test_the_membership_benchmark_times_a_kill_and_a_join():
+    table = python(SWEEP.with_name("membership.py"), "--device", "cpu", "--ranks", 2, "--rounds", 1).stdout
+    rows = [line.split(" | ") for line in table.splitlines()[2:]]
+    assert [row[2] for row in rows] == ["kill", "join", "healthy step"]
+    assert all(float(row[3]) > 0 for row in rows[:2])
+
+
+@pytest.mark.cpu
 def test_the_table_and_plot_of_a_report(tmp_path):
     pytest.importorskip("matplotlib")
 
